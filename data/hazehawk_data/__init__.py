@@ -1,0 +1,1 @@
+"""Datasets, haze and low-light synthesis, the rendered flight, and scoring."""

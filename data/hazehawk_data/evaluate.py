@@ -1,0 +1,110 @@
+"""Running a pipeline over a dataset and scoring what it gives."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hazehawk import Detections, Frame, InputError, Options, Picture, Pipeline
+from hazehawk.images import read_image
+from hazehawk.picture import Pixels, fit
+from hazehawk.progress import track
+from hazehawk_data.dataset import IGNORED, Dataset, Sample
+from hazehawk_data.degrade import Condition, degrade
+from hazehawk_data.scoring import psnr, score_detections, ssim
+
+AP_CONF = 0.002  # AP needs the whole curve, far below any useful threshold
+
+
+def evaluate_detection(
+    dataset: Dataset, condition: Condition | None = None, seed: int = 0, **options: Any
+) -> dict[str, Any]:
+    """Detection figures and, under a `condition`, fidelity at the network's size."""
+    asked = Options(**options)
+    references: dict[int, Pixels] = {}
+
+    def load(index: int, sample: Sample) -> Picture:
+        if condition is None:
+            return sample.read(asked.size)
+        clear = sample.read()
+        references[index] = clear.bgr(fit(clear.size_wh, asked.size))
+        return Picture.from_array(degrade(clear.bgr(), condition, seed, sample.name))
+
+    frames = (Frame(partial(load, i, s), s.name, i) for i, s in enumerate(dataset.samples))
+    outcomes, fidelity, enhanced = [], [], 0
+    with Pipeline(**options | {"conf": min(asked.conf, AP_CONF)}) as pipeline:
+        classes = tuple(name for name in dataset.classes if name in asked.wanted(pipeline.classes))
+        if not classes:
+            raise InputError(f"the model knows none of the classes {', '.join(dataset.classes)}")
+        results = pipeline.stream(frames, pictures=condition is not None)
+        for result in track(results, "Evaluating", len(dataset.samples)):
+            sample = dataset.samples[result.frame]
+            outcomes.append(_in_classes(result.detections, sample, dataset.classes, classes))
+            enhanced += bool(result.enhanced)
+            if result.picture:
+                reference = references.pop(result.frame)
+                raw = result.picture.bgr((reference.shape[1], reference.shape[0]))
+                fidelity.append(_fidelity(raw, result.correction.apply(raw), reference))
+    return (
+        _about(pipeline, len(outcomes))
+        | {"conf": asked.conf, "degrade": condition, "enhanced_images": enhanced}
+        | score_detections(outcomes, classes, asked.conf, asked.max_det)
+        | _mean_fidelity(fidelity)
+    )
+
+
+def evaluate_pairs(pairs: list[tuple[Path, Path]], **options: Any) -> dict[str, Any]:
+    """Fidelity of each enhanced image to its twin, at full size."""
+    fidelity = []
+    with Pipeline(**options) as pipeline:
+        for degraded, twin in track(pairs, "Evaluating", len(pairs)):
+            raw, reference = read_image(degraded), read_image(twin)
+            if raw.size_wh != reference.size_wh:
+                raise InputError(f"{degraded} is {raw.size_wh} but {twin} is {reference.size_wh}")
+            fidelity.append(_fidelity(raw.bgr(), pipeline.enhance(raw), reference.bgr()))
+    return _about(pipeline, len(pairs)) | _mean_fidelity(fidelity)
+
+
+def _in_classes(
+    found: Detections, sample: Sample, sample_classes: tuple[str, ...], classes: tuple[str, ...]
+) -> tuple[Detections, Sample]:
+    """Both with only `classes`, matched by name, and with ids that index them."""
+    absent = IGNORED - 1
+
+    def table(names: tuple[str, ...]) -> Any:
+        return np.array([classes.index(n) if n in classes else absent for n in names] + [IGNORED])
+
+    found_ids, true_ids = (
+        table(found.classes)[found.class_ids],
+        table(sample_classes)[sample.class_ids],
+    )
+    kept = true_ids != absent
+    return (
+        replace(found, class_ids=found_ids, classes=classes)[found_ids != absent],
+        replace(sample, boxes_xyxy=sample.boxes_xyxy[kept], class_ids=true_ids[kept]),
+    )
+
+
+def _about(pipeline: Pipeline, images: int) -> dict[str, Any]:
+    options = pipeline.options
+    return {
+        "model": str(options.model),
+        "size": options.size,
+        "enhance": options.enhance,
+        "backend": pipeline.backend,
+        "numeric_precision": pipeline.precision,
+        "images": images,
+    }
+
+
+def _fidelity(raw: Pixels, restored: Pixels, reference: Pixels) -> list[float]:
+    return [measure(image, reference) for image in (restored, raw) for measure in (psnr, ssim)]
+
+
+def _mean_fidelity(rows: list[list[float]]) -> dict[str, float]:
+    means = np.mean(rows, axis=0).round(4).tolist() if rows else []
+    return dict(zip(("psnr", "ssim", "input_psnr", "input_ssim"), means, strict=False))

@@ -1,0 +1,128 @@
+"""Detection scores, by COCO's rules, and image fidelity."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+
+from hazehawk.detections import Detections
+from hazehawk.picture import Floats, Pixels
+from hazehawk_data.dataset import Sample
+from hazehawk_data.matching import drop_ignored, hits
+
+MAX_PSNR_DB = 100.0  # for equal images: JSON has no infinity
+
+
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """Outcomes at one confidence, at IoU 0.5."""
+
+    right: int = 0
+    reported: int = 0
+    objects: int = 0
+
+    @classmethod
+    def of(cls, found: Detections, sample: Sample) -> Tally:
+        found, truth = drop_ignored(found, sample)
+        return cls(int(hits(found, truth).sum()), len(found), len(truth.class_ids))
+
+    def __add__(self, other: Tally) -> Tally:
+        return Tally(
+            self.right + other.right, self.reported + other.reported, self.objects + other.objects
+        )
+
+    def figures(self) -> dict[str, float | None]:
+        return {
+            "precision": _percent(self.right / self.reported) if self.reported else None,
+            "recall": _percent(self.right / self.objects) if self.objects else None,
+        }
+
+
+def score_detections(
+    outcomes: list[tuple[Detections, Sample]], classes: tuple[str, ...], conf: float, max_det: int
+) -> dict[str, Any]:
+    """AP, precision and recall in percent. A figure with nothing to measure is None.
+
+    Detections and samples both index `classes`. Precision and recall count scores from `conf` up.
+    """
+    from faster_coco_eval import COCO, COCOeval_faster
+
+    truths: list[dict[str, Any]] = []
+    claims: list[dict[str, Any]] = []
+    for image_id, outcome in enumerate(outcomes):
+        found, truth = drop_ignored(*outcome)
+        truths += _coco_rows(image_id, truth.boxes_xyxy, truth.class_ids.tolist())
+        rows = _coco_rows(image_id, found.boxes_xyxy, found.class_ids.tolist())
+        claims += [row | {"score": s} for row, s in zip(rows, found.scores.tolist(), strict=True)]
+
+    def coco(rows: list[dict[str, Any]]) -> Any:
+        return COCO(
+            {
+                "images": [{"id": index} for index in range(len(outcomes))],
+                "categories": [{"id": index, "name": name} for index, name in enumerate(classes)],
+                "annotations": [row | {"id": index} for index, row in enumerate(rows, 1)],
+            }
+        )
+
+    evaluation = COCOeval_faster(coco(truths), coco(claims), "bbox", print_function=lambda *_: None)
+    evaluation.params.maxDets = [max_det]
+    evaluation.evaluate()
+    evaluation.accumulate()
+    table = evaluation.eval["precision"][..., 0]  # IoU, recall, class, size; -1 without objects
+
+    def mean(cells: Floats) -> float | None:
+        return _percent(cells[cells >= 0].mean()) if (cells >= 0).any() else None
+
+    tally = sum((Tally.of(found[found.scores >= conf], s) for found, s in outcomes), Tally())
+    return {
+        "ap": mean(table[..., 0]),
+        "ap50": mean(table[0, ..., 0]),
+        "ap_small": mean(table[..., 1]),
+        **tally.figures(),
+        "objects": tally.objects,
+        "per_class": {
+            name: {"ap": mean(table[:, :, index, 0]), "ap50": mean(table[0, :, index, 0])}
+            for index, name in enumerate(classes)
+        },
+    }
+
+
+def psnr(image: Pixels, reference: Pixels) -> float:
+    error = cv2.norm(image, reference, cv2.NORM_L2SQR) / image.size
+    return min(10 * math.log10(255**2 / error), MAX_PSNR_DB) if error else MAX_PSNR_DB
+
+
+def ssim(image: Pixels, reference: Pixels) -> float:
+    """Wang's index: an 11x11 Gaussian window of sigma 1.5, averaged over the three colours."""
+
+    def local(values: Any) -> Any:
+        blurred = cv2.GaussianBlur(values, (11, 11), 1.5)
+        return blurred[5:-5, 5:-5] if min(values.shape[:2]) > 10 else blurred
+
+    x, y = image.astype(np.float32) / 255, reference.astype(np.float32) / 255
+    mean_x, mean_y = local(x), local(y)
+    product, squares = mean_x * mean_y, mean_x**2 + mean_y**2
+    covariance, variances = local(x * y) - product, local(x * x + y * y) - squares
+    likeness = (2 * product + 0.01**2) * (2 * covariance + 0.03**2)
+    return float((likeness / ((squares + 0.01**2) * (variances + 0.03**2))).mean())
+
+
+def _coco_rows(image_id: int, boxes_xyxy: Floats, class_ids: list[int]) -> list[dict[str, Any]]:
+    return [
+        {
+            "image_id": image_id,
+            "category_id": class_id,
+            "bbox": [x1, y1, x2 - x1, y2 - y1],
+            "area": (x2 - x1) * (y2 - y1),
+            "iscrowd": 0,
+        }
+        for (x1, y1, x2, y2), class_id in zip(boxes_xyxy.tolist(), class_ids, strict=True)
+    ]
+
+
+def _percent(share: float) -> float:
+    return round(100 * float(share), 2)

@@ -1,0 +1,89 @@
+"""Measuring activation ranges, through the very preprocessing that flies."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from hazehawk.backends.onnxruntime import open_session
+from hazehawk.bundle import StageName
+from hazehawk.cpu import CpuCascade
+from hazehawk.frames import Frame
+from hazehawk.picture import Floats, Picture, Pixels, Size, fit
+from hazehawk.plan import Plan
+from hazehawk.progress import track
+from hazehawk.sources import Files
+from hazehawk_data.degrade import Condition, degrade
+from hazehawk_engines.half import load_graph
+from hazehawk_engines.quantise import Ranges, activations
+
+MAX_FILES = 128
+_VIDEO_STEP, _VIDEO_FRAMES = 30, 32
+_CONDITIONS: tuple[Condition, ...] = ("haze", "dark", "both")
+_TAIL = 2e-6  # the share of an image's activations that may be clipped
+
+
+class _Recorder:
+    """A runner that also notes how far each activation reaches."""
+
+    def __init__(self, graph: bytes) -> None:
+        model = load_graph(graph)
+        self._names = activations(model)
+        self._input = model.graph.input[0].name
+        model.graph.output.extend(
+            helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in self._names
+        )
+        self._session = open_session(model.SerializeToString())
+        self._extremes: dict[str, list[tuple[float, float]]] = defaultdict(list)
+
+    def __call__(self, image: Pixels) -> Floats:
+        output, *tensors = self._session.run(None, {self._input: image[None].astype(np.float32)})
+        for name, tensor in zip(self._names, tensors, strict=True):
+            skip = int(tensor.size * _TAIL)
+            ordered = np.partition(tensor.ravel(), (skip, -skip - 1))
+            self._extremes[name].append((ordered[skip], ordered[-skip - 1]))
+        return np.asarray(output[0])
+
+    def ranges(self) -> Ranges:
+        """What holds nine images in ten, to four digits."""
+        return {
+            name: (
+                float(f"{min(np.quantile([low for low, _ in seen], 0.1), 0):.4g}"),
+                float(f"{np.quantile([high for _, high in seen], 0.9):.4g}"),
+            )
+            for name, seen in self._extremes.items()
+        }
+
+
+def calibrate(plan: Plan, source: Path) -> dict[StageName, Ranges]:
+    """Every stage's ranges on images or videos, each frame also under haze or dusk."""
+    recorders = {
+        stage.graphs["fp32"].read(): _Recorder(stage.graphs["fp32"].read()) for stage in plan.stages
+    }
+
+    def open_runner(graph: bytes, size_wh: Size, threads: int) -> _Recorder:
+        return recorders[graph]
+
+    cascade = CpuCascade(plan, open_runner, "fp32")
+    pictures = _pictures(source, 2 * plan.options.size)
+    for index, picture in enumerate(track(pictures, "Calibrating", None)):
+        cascade.process(Frame(picture))
+        clear = picture.bgr(fit(picture.size_wh, min(max(picture.size_wh), 2 * plan.options.size)))
+        degraded = degrade(clear, _CONDITIONS[index % len(_CONDITIONS)], seed=index)
+        cascade.process(Frame(Picture.from_array(degraded)))
+    return {stage.name: recorders[stage.graphs["fp32"].read()].ranges() for stage in plan.stages}
+
+
+def _pictures(source: Path, long_side: int) -> Iterator[Picture]:
+    """An even sample of a file's, a folder's or a dataset's pictures."""
+    paths = Files(source / "images" if (source / "images").is_dir() else source).files
+    for path in paths[:: -(-len(paths) // MAX_FILES)]:
+        files = Files(path)
+        for frame in islice(files.frames(long_side), 0, _VIDEO_STEP * _VIDEO_FRAMES, _VIDEO_STEP):
+            yield frame.read()
+        files.raise_faults()

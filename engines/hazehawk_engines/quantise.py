@@ -1,0 +1,117 @@
+"""INT8 graphs: Q/DQ pairs around the convolutions, from calibrated ranges."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from hazehawk_engines.half import copied, to_half, with_nodes
+
+Ranges = Mapping[str, tuple[float, float]]
+
+# Without VNNI, x86 sums two byte products in 16 bits. 2 * 255 * 64 fits; 2 * 255 * 127 saturates.
+CPU_WEIGHT_LIMIT = 63
+_GPU_MIN_CHANNELS = 16  # narrower inputs are padded for tensor cores and gain nothing
+
+
+def activations(model: onnx.ModelProto) -> list[str]:
+    """The tensors whose ranges quantisation may need."""
+    constants = {tensor.name for tensor in model.graph.initializer}
+    readers = (n for n in model.graph.node if n.op_type in ("Conv", "Add", "Resize"))
+    return list(dict.fromkeys(x for n in readers for x in n.input if x and x not in constants))
+
+
+def quantise_for_cpu(model: onnx.ModelProto, ranges: Ranges) -> onnx.ModelProto:
+    """Unsigned activations, 7-bit weights and a byte input: exact on every CPU."""
+    rewrite = _Rewrite(model, ranges, "cpu")
+    (image,) = rewrite.model.graph.input
+    image.type.tensor_type.elem_type = TensorProto.UINT8
+    rewrite.nodes.append(helper.make_node("Cast", [image.name], ["pixels"], to=TensorProto.FLOAT))
+    for node in rewrite.model.graph.node:
+        node.input[:] = ["pixels" if name == image.name else name for name in node.input]
+        if node.op_type == "Conv":
+            rewrite.convolution(node)
+        elif node.op_type in ("Add", "Resize"):
+            node.input[:] = [rewrite.activation(x)[0] if x in ranges else x for x in node.input]
+        rewrite.nodes.append(node)
+    return with_nodes(rewrite.model, rewrite.nodes)
+
+
+def quantise_for_gpu(model: onnx.ModelProto, ranges: Ranges) -> onnx.ModelProto:
+    """Symmetric INT8 convolutions in an FP16 graph, as TensorRT needs them.
+
+    Convolutions with few input channels, and those that make an output, stay FP16.
+    """
+    rewrite = _Rewrite(to_half(model), ranges, "gpu")
+    graph = rewrite.model.graph
+    feeds_convolution: set[str] = set()
+    for node in reversed(graph.node):
+        if node.op_type == "Conv" or feeds_convolution.intersection(node.output):
+            feeds_convolution.update(node.input)
+    for node in graph.node:
+        if node.op_type == "Conv" and node.output[0] in feeds_convolution:
+            if rewrite.weights[node.input[1]].dims[1] >= _GPU_MIN_CHANNELS:
+                rewrite.convolution(node)
+        elif node.op_type == "Add":  # a residual in INT8 lets the sum fuse into its convolution
+            node.input[:] = [rewrite.quantised.get(x, (x,))[0] for x in node.input]
+        rewrite.nodes.append(node)
+    return with_nodes(rewrite.model, rewrite.nodes)
+
+
+class _Rewrite:
+    def __init__(
+        self, model: onnx.ModelProto, ranges: Ranges, target: Literal["cpu", "gpu"]
+    ) -> None:
+        self.model, self._ranges, self._on_cpu = copied(model), ranges, target == "cpu"
+        self._real: Any = np.float32 if self._on_cpu else np.float16
+        self.weights = {tensor.name: tensor for tensor in self.model.graph.initializer}
+        self.nodes: list[onnx.NodeProto] = []
+        self.quantised: dict[str, tuple[str, float]] = {}
+
+    def activation(self, name: str) -> tuple[str, float]:
+        """The tensor after a Q/DQ pair, and the pair's scale."""
+        if name not in self.quantised:
+            low, high = self._ranges[name]
+            peak = max(-low, high, 1e-2)
+            unsigned = self._on_cpu and low >= 0
+            scale = peak / (255 if unsigned else 127)
+            zero = np.uint8(0 if unsigned else 128) if self._on_cpu else np.int8(0)
+            terms = [
+                self._constant(f"{name}.scale", self._real(scale)),
+                self._constant(f"{name}.zero", zero),
+            ]
+            self.nodes.append(helper.make_node("QuantizeLinear", [name, *terms], [f"{name}.q"]))
+            self.nodes.append(
+                helper.make_node("DequantizeLinear", [f"{name}.q", *terms], [f"{name}.dq"])
+            )
+            self.quantised[name] = f"{name}.dq", scale
+        return self.quantised[name]
+
+    def convolution(self, node: onnx.NodeProto) -> None:
+        node.input[0], input_scale = self.activation(node.input[0])
+        weights = numpy_helper.to_array(self.weights[node.input[1]]).astype(np.float32)
+        peaks = np.abs(weights).max(axis=(1, 2, 3))
+        # A dead channel's tiny scale would overflow its bias, or vanish in FP16.
+        scales = np.maximum(peaks, 1e-3 * peaks.max()) / (CPU_WEIGHT_LIMIT if self._on_cpu else 127)
+        scales = scales if self._on_cpu else np.maximum(scales, 2**-14).astype(np.float16)
+        steps = np.rint(weights / scales[:, None, None, None]).clip(-127, 127).astype(np.int8)
+        node.input[1] = self._dequantised(f"{node.output[0]}.weights", steps, scales)
+        if self._on_cpu and len(node.input) > 2:
+            scales = scales * np.float32(input_scale)
+            bias = np.rint(numpy_helper.to_array(self.weights[node.input[2]]) / scales)
+            steps = bias.clip(-(2**30), 2**30).astype(np.int32)
+            node.input[2] = self._dequantised(f"{node.output[0]}.bias", steps, scales)
+
+    def _dequantised(self, name: str, steps: Any, scales: Any) -> str:
+        terms = {"steps": steps, "scale": scales, "zero": np.zeros(len(scales), steps.dtype)}
+        inputs = [self._constant(f"{name}.{part}", value) for part, value in terms.items()]
+        self.nodes.append(helper.make_node("DequantizeLinear", inputs, [name], axis=0))
+        return name
+
+    def _constant(self, name: str, value: Any) -> str:
+        self.model.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
+        return name

@@ -1,0 +1,98 @@
+"""From a PyTorch model to the FP32 ONNX graph of a stage, checked against the model."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import warnings
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from hazehawk.backends.onnxruntime import OnnxRuntimeRunner
+from hazehawk.errors import HazehawkError
+from hazehawk.picture import Size
+from hazehawk.tone import THUMBNAIL_WH
+from hazehawk_data.degrade import degrade
+from hazehawk_data.render import Flight
+from hazehawk_engines.half import store_weights_as_half, with_nodes
+from hazehawk_train.flight import Detector
+
+OPSET = 19  # the first with FP16 Q/DQ; TensorRT 10.3 reads it
+IR_VERSION = 9
+_TOLERANCE = 0.01  # of each output channel's largest value; weights are rounded to FP16
+
+
+class _DetectStage(nn.Module):
+    def __init__(self, detector: Detector) -> None:
+        super().__init__()
+        self.detector = copy.deepcopy(detector)
+        self.detector.fold_calibration()
+        with torch.no_grad():  # in the weights, scaling costs nothing and the input stays bytes
+            next(self.detector.stem.parameters()).div_(255)
+
+    def forward(self, image: Tensor) -> Tensor:
+        grid: Tensor = self.detector(image.permute(0, 3, 1, 2))
+        return grid
+
+
+class _MapsStage(nn.Module):
+    """One output of seven channels: gain, offset in pixel levels, and the gate's logit."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, image: Tensor) -> Tensor:
+        gain, offset, gate = self.network(image.permute(0, 3, 1, 2) * (1 / 255))
+        gate = gate + torch.zeros(1, 1, *gain.shape[2:])
+        return torch.cat([gain, offset * 255, gate], dim=1).permute(0, 2, 3, 1)
+
+
+def export_graph(model: nn.Module) -> bytes:
+    """A detector's graph takes any size that is a multiple of its stride."""
+    if isinstance(model, Detector):
+        stage: nn.Module = _DetectStage(model)
+        sizes = [(320, 192), (96, 256)]
+        rows, columns = torch.export.Dim("rows", max=512), torch.export.Dim("columns", max=512)
+        dynamic = ({1: model.STRIDE * rows, 2: model.STRIDE * columns},)
+    else:
+        stage, sizes, dynamic = _MapsStage(model), [THUMBNAIL_WH], None
+    example = torch.zeros(1, sizes[0][1], sizes[0][0], 3)
+    for chatty in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(chatty).setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        program = torch.onnx.export(
+            stage.eval(), (example,), input_names=["image"], output_names=["output"],
+            opset_version=OPSET, dynamic_shapes=dynamic, verbose=False,
+        )  # fmt: skip
+    assert program is not None
+    graph = store_weights_as_half(_stripped(program.model_proto)).SerializeToString()
+    for size_wh in sizes:
+        check_graph(graph, stage, size_wh)
+    return bytes(graph)
+
+
+def check_graph(graph: bytes, stage: nn.Module, size_wh: Size) -> None:
+    clear = Flight(size_wh=size_wh).frame(0).read().bgr()
+    runner = OnnxRuntimeRunner(graph, size_wh, 1)
+    for image in (clear, degrade(clear, "both")):
+        with torch.no_grad():
+            expected = stage(torch.tensor(image)[None].float())[0].numpy()
+        scale = np.abs(expected).max(axis=(0, 1)).clip(min=2)
+        error = float((np.abs(runner(image) - expected) / scale).max())
+        if not error <= _TOLERANCE:
+            raise HazehawkError(f"the ONNX graph differs from the PyTorch model by {error:.1%}")
+
+
+def _stripped(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Without the exporter's notes, which name the paths of the machine that exported."""
+    model.ir_version = IR_VERSION
+    graph = model.graph
+    for part in (*graph.node, *graph.initializer, *graph.input, *graph.output):
+        del part.metadata_props[:]
+        part.ClearField("doc_string")
+    return with_nodes(model, list(graph.node))

@@ -1,0 +1,3 @@
+from hazehawk.cli import main
+
+main()

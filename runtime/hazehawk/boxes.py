@@ -1,0 +1,88 @@
+"""From the `grid` detector's output to boxes.
+
+The output is (rows, columns, 4 * classes + 16) at stride 8. Each position holds 2x2 cells of
+4 pixels: first every cell's class logits, then every cell's (dx, dy, log w, log h).
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from hazehawk.detections import Detections
+from hazehawk.picture import Floats, Size
+
+CELL_PX = 4  # the unit of dx and dy
+SIDE_PX = 12  # the side of a box whose log w or log h is 0
+MAX_LOG_SIDE = 5.0
+NMS_IOU = 0.5
+MAX_CANDIDATES = 4096
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Selection:
+    """Which detections to keep."""
+
+    classes: tuple[str, ...]
+    min_logits: Floats  # per class; infinite for a class that is not wanted
+    max_det: int
+
+    @classmethod
+    def of(
+        cls, classes: tuple[str, ...], conf: float, max_det: int, wanted: tuple[str, ...] = ()
+    ) -> Selection:
+        conf = min(max(conf, 1e-9), 1 - 1e-9)
+        logit = math.log(conf / (1 - conf))
+        logits = [logit if name in (wanted or classes) else math.inf for name in classes]
+        return cls(classes, np.array(logits, np.float32), max_det)
+
+
+def decode_grid(grid: Floats, selection: Selection, content_wh: Size, frame_wh: Size) -> Detections:
+    """Threshold, suppress and scale. The frame fills `content_wh` at the input's top left."""
+    class_count = len(selection.classes)
+    columns = grid.shape[1]
+    positions = grid.reshape(-1, grid.shape[2])
+    passed = np.flatnonzero(positions[:, : 4 * class_count] >= np.tile(selection.min_logits, 4))
+    position, channel = np.divmod(passed, 4 * class_count)
+    logits = positions[position, channel]
+    best = np.argsort(-logits, kind="stable")[:MAX_CANDIDATES]
+    position, logits = position[best], logits[best]
+    cell, class_ids = np.divmod(channel[best], class_count)
+
+    shape = positions[:, 4 * class_count :].reshape(-1, 4, 4)[position, cell]
+    cell_xy = np.column_stack(
+        [position % columns * 2 + cell % 2, position // columns * 2 + cell // 2]
+    )
+    centres = (cell_xy + 0.5 + shape[:, :2]) * CELL_PX
+    halves = np.exp(np.minimum(shape[:, 2:], MAX_LOG_SIDE)) * (SIDE_PX / 2)
+    boxes = np.hstack([centres - halves, centres + halves]).clip(0, content_wh * 2)
+
+    kept = _suppress(boxes, class_ids)[: selection.max_det]
+    scores = 1 / (1 + np.exp(-logits[kept]))
+    return to_frame(boxes[kept], scores, class_ids[kept], selection.classes, content_wh, frame_wh)
+
+
+def to_frame(
+    boxes_xyxy: NDArray[np.floating],
+    scores: Floats,
+    class_ids: NDArray[np.intp],
+    classes: tuple[str, ...],
+    content_wh: Size,
+    frame_wh: Size,
+) -> Detections:
+    """Detections in the frame's pixels, from boxes in the network's."""
+    scaled = boxes_xyxy / (content_wh * 2) * (frame_wh * 2)
+    return Detections(scaled.astype(np.float32), scores, class_ids, classes)
+
+
+def _suppress(boxes_xyxy: NDArray[np.floating], class_ids: NDArray[np.intp]) -> NDArray[np.intp]:
+    """Indices that survive per-class NMS, of boxes sorted best first. Empty boxes go too."""
+    sides = boxes_xyxy[:, 2:] - boxes_xyxy[:, :2]
+    rank = np.arange(len(sides), 0, -1, dtype=np.float32) * (sides.min(axis=1) >= 0.5)
+    xywh = np.hstack([boxes_xyxy[:, :2], sides])
+    kept = cv2.dnn.NMSBoxesBatched(xywh, rank, class_ids.astype(np.int32), 0, NMS_IOU)  # type: ignore[arg-type]
+    return np.asarray(kept, np.intp)

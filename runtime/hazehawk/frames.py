@@ -1,0 +1,96 @@
+"""What goes into a pipeline and what comes out."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from hazehawk.detections import Detections
+from hazehawk.errors import InputError
+from hazehawk.picture import Picture, Pixels
+from hazehawk.tone import Correction, Smoother
+
+RECORD_VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """A picture, or a function that loads one on a worker thread, and where it came from.
+
+    The frames of one video or camera share a `smoother`; a still has none.
+    """
+
+    picture: Picture | Callable[[], Picture]
+    source: str = ""
+    index: int = 0
+    time_s: float = 0.0
+    smoother: Smoother | None = None
+    arrived_ns: int = field(default_factory=time.monotonic_ns)
+
+    def read(self) -> Picture:
+        return self.picture if isinstance(self.picture, Picture) else self.picture()
+
+    def loaded(self) -> Frame:
+        """The frame with its picture in memory. Latency counts from when it was."""
+        if isinstance(self.picture, Picture):
+            return self
+        return replace(self, picture=self.read(), arrived_ns=time.monotonic_ns())
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    frame: int
+    source: str
+    time_s: float
+    width: int
+    height: int
+    latency_ms: float
+    detections: Detections
+    correction: Correction
+    is_still: bool
+    picture: Picture | None = None  # kept only on request: a list of results stays small
+    status: str = "ok"
+
+    @classmethod
+    def of(
+        cls, frame: Frame, picture: Picture, found: Detections, correction: Correction
+    ) -> Result:
+        latency_ms = (time.monotonic_ns() - frame.arrived_ns) / 1e6
+        return cls(
+            frame.index, frame.source, frame.time_s, *picture.size_wh, latency_ms,
+            found, correction, frame.smoother is None, picture,
+        )  # fmt: skip
+
+    @property
+    def enhanced(self) -> tuple[str, ...]:
+        """The stages that changed this frame."""
+        return self.correction.stages
+
+    def image(self, size_wh: tuple[int, int] | None = None) -> Pixels:
+        """The enhanced frame as BGR, at its own size by default."""
+        if self.picture is None:
+            raise InputError("this result holds no picture; call stream(..., pictures=True)")
+        return self.correction.apply(self.picture.bgr(size_wh))
+
+    def record(self) -> dict[str, Any]:
+        """The frame's JSON record."""
+        found = self.detections
+        boxes = found.boxes_xyxy.astype(float).round(1).tolist()
+        scores = found.scores.astype(float).round(4).tolist()
+        return {
+            "version": RECORD_VERSION,
+            "frame": self.frame,
+            "source": self.source,
+            "status": self.status,
+            "time_s": round(self.time_s, 6),
+            "width": self.width,
+            "height": self.height,
+            "latency_ms": round(self.latency_ms, 2),
+            "enhanced": list(self.enhanced),
+            "detections": [
+                {"box": box, "score": score, "label": label}
+                for box, score, label in zip(boxes, scores, found.labels, strict=True)
+            ],
+        }

@@ -1,0 +1,75 @@
+"""Reading and writing still images."""
+
+from __future__ import annotations
+
+import warnings
+import zipfile
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.ExifTags import Base as Exif
+
+from hazehawk.errors import InputError
+from hazehawk.files import write_atomic
+from hazehawk.picture import MAX_PIXELS, Picture, Pixels, check_size, fit
+
+IMAGE_SUFFIXES = frozenset(
+    ".jpg .jpeg .jpe .jfif .mpo .png .webp .bmp .tif .tiff .gif .avif .ppm .pgm .pnm .jp2".split()
+)
+# Named so that no file, whatever it holds, makes Pillow start Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
+_TRANSPOSING_ORIENTATIONS = (5, 6, 7, 8)
+
+# check_size holds the limit; Pillow starts to warn below it.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def read_image(path: Path | zipfile.Path, long_side: int | None = None) -> Picture:
+    """The image as displayed. A JPEG is decoded no larger than `long_side` needs, if given."""
+    try:
+        with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
+            width, height = image.size
+            check_size(width, height, str(path))
+            if long_side:
+                image.draft(None, fit(image.size, long_side))
+            if image.format != "TIFF":  # Pillow turns a TIFF upright by itself
+                if image.getexif().get(Exif.Orientation) in _TRANSPOSING_ORIENTATIONS:
+                    width, height = height, width
+            ImageOps.exif_transpose(image, in_place=True)
+            return Picture((_to_bgr(image, str(path)),), (width, height))
+    except InputError:
+        raise
+    except UnidentifiedImageError:
+        raise InputError(f"{path} is empty or not an image") from None
+    except Image.DecompressionBombError:
+        raise InputError(f"{path} exceeds the limit of {MAX_PIXELS // 10**6} megapixels") from None
+    except (OSError, SyntaxError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"{path} cannot be read: {cause}") from None
+
+
+def is_image(path: Path) -> bool:
+    """Whether the file starts as an image does, whatever its name."""
+    try:
+        Image.open(path, formats=_FORMATS).close()
+    except (OSError, Image.DecompressionBombError):
+        return False
+    return True
+
+
+def _to_bgr(image: Image.Image, name: str) -> Pixels:
+    if image.mode == "F":
+        raise InputError(f"{name} holds floating-point samples; save it with 8 or 16 bits")
+    if image.mode.startswith("I"):
+        return Picture.from_array(np.asarray(image).clip(0, 65535).astype(np.uint16)).bgr()
+    if image.mode != "RGB":
+        image.info.pop("transparency", None)
+        image = image.convert("RGB")
+    packed = np.frombuffer(image.tobytes("raw", "BGR"), np.uint8)
+    return packed.reshape(image.height, image.width, 3)
+
+
+def write_png(path: Path, image_bgr: Pixels) -> None:
+    write_atomic(path, cv2.imencode(".png", image_bgr)[1].tobytes())

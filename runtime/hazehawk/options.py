@@ -1,0 +1,59 @@
+"""A pipeline's options, checked once for the command line and the Python API alike."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from hazehawk.errors import InputError
+
+SIZE_RANGE = (32, 4096)
+MAX_DET_RANGE = (1, 4096)
+CHOICES = {
+    "enhance": ("auto", "on", "off"),
+    "backend": ("auto", "openvino", "onnxruntime"),
+    "precision": ("auto", "fp32", "fp16", "int8"),
+    "mode": ("latency", "throughput"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    model: str | os.PathLike[str] = "flight"
+    size: int = 640
+    enhance: Literal["auto", "on", "off"] = "auto"
+    dehaze: str | os.PathLike[str] | None = None  # a bundle or "off"; by default the model's own
+    illumination: str | os.PathLike[str] | None = None
+    conf: float = 0.5
+    classes: Sequence[str] | str | None = None
+    max_det: int = 500
+    backend: str = "auto"
+    precision: Literal["auto", "fp32", "fp16", "int8"] = "auto"
+    mode: Literal["latency", "throughput"] = "throughput"
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        for name, (low, high) in (("size", SIZE_RANGE), ("max_det", MAX_DET_RANGE)):
+            value = getattr(self, name)
+            if not (isinstance(value, numbers.Integral) and low <= int(value) <= high):
+                raise InputError(
+                    f"{name} must be a whole number from {low} to {high}, not {value!r}"
+                )
+        if not (isinstance(self.conf, numbers.Real) and 0 <= self.conf <= 1):
+            raise InputError(f"conf must be from 0 to 1, not {self.conf!r}")
+
+    def wanted(self, known: tuple[str, ...]) -> tuple[str, ...]:
+        """The classes to report, out of a model's."""
+        if self.classes is None:
+            return known
+        given = self.classes.split(",") if isinstance(self.classes, str) else self.classes
+        names = tuple(filter(None, (str(name).strip() for name in given)))
+        for name in names or ("",):
+            if name not in known:
+                raise InputError(f"the model has no class {name!r}; it has {', '.join(known)}")
+        return names

@@ -1,0 +1,113 @@
+"""The Python interface."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hazehawk.cascades import Cascade, open_cascade
+from hazehawk.detections import Detections
+from hazehawk.errors import InputError
+from hazehawk.frames import Frame, Result
+from hazehawk.options import Options
+from hazehawk.picture import Picture, Pixels
+from hazehawk.plan import Plan
+from hazehawk.sources import Files
+
+log = logging.getLogger("hazehawk")
+
+Image = NDArray[Any] | Picture
+Source = str | os.PathLike[str] | Files | Iterable[Image | Frame]
+
+
+class Pipeline:
+    """Dehaze, illumination and detect. The keywords are the fields of `Options`.
+
+    Every method is safe from several threads, and nothing returned shares a reused buffer.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = "flight", **options: Any) -> None:
+        self.options = Options(model, **options)
+        plan = Plan.of(self.options)
+        self.classes = plan.selection.classes
+        cascade, self.backend, self.precision = open_cascade(plan)
+        self._cascade: Cascade | None = cascade
+        log.debug("%s", self)
+
+    def detect(self, image_bgr: Image) -> Detections:
+        """What one still image shows."""
+        return self._open().process(Frame(_picture(image_bgr))).detections
+
+    def enhance(self, image_bgr: Image) -> Pixels:
+        """A copy of one still image, corrected as the detector would see it, at full size."""
+        picture = _picture(image_bgr)
+        return self._open().correction(picture).apply(picture.bgr())
+
+    def stream(self, source: Source, *, pictures: bool = False) -> Generator[Result, None, None]:
+        """A result for every frame of a file, a folder or an iterable, in order.
+
+        Damaged files cost only their own bad frames: after the last good one, `InputError` names
+        them. With `pictures`, each result keeps its frame, for `Result.image`.
+        """
+        if isinstance(source, np.ndarray) and source.ndim != 4:
+            raise InputError("stream takes a path or several images; for one image, call detect")
+        if isinstance(source, str | os.PathLike):
+            source = Files(source)
+        if isinstance(source, Files):
+            frames = source.frames(None if pictures else int(self.options.size))
+            return self._results(frames, source, pictures)
+        frames = (_frame(item, index, pictures) for index, item in enumerate(source))
+        return self._results(frames, None, pictures)
+
+    def close(self) -> None:
+        cascade, self._cascade = self._cascade, None
+        if cascade:
+            cascade.close()
+
+    def __enter__(self) -> Pipeline:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __str__(self) -> str:
+        options = self.options
+        return f"{options.model} at size {options.size} on {self.backend}, {self.precision}"
+
+    def _open(self) -> Cascade:
+        if self._cascade is None:
+            raise InputError("the pipeline is closed")
+        return self._cascade
+
+    def _results(
+        self, frames: Iterable[Frame], files: Files | None, pictures: bool
+    ) -> Generator[Result, None, None]:
+        with closing(self._open().stream(frames)) as outcomes:
+            for outcome in outcomes:
+                if isinstance(outcome, Result):
+                    yield outcome if pictures else replace(outcome, picture=None)
+                elif files:
+                    files.note(outcome)
+                else:
+                    raise outcome
+        if files:
+            files.raise_faults()
+
+
+def _picture(image: Image) -> Picture:
+    return image if isinstance(image, Picture) else Picture.from_array(image)
+
+
+def _frame(item: Image | Frame, index: int, kept: bool) -> Frame:
+    frame = item if isinstance(item, Frame) else Frame(_picture(item), index=index)
+    if kept and isinstance(frame.picture, Picture):  # the caller may fill its buffer again
+        planes = tuple(plane.copy() for plane in frame.picture.planes)
+        return replace(frame, picture=replace(frame.picture, planes=planes))
+    return frame

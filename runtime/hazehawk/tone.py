@@ -1,0 +1,116 @@
+"""The correction that the enhancement stages emit, and how it reaches the pixels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+import cv2
+import numpy as np
+
+from hazehawk.picture import Floats, Pixels, Size
+
+THUMBNAIL_WH = (96, 64)
+PAD_LEVEL = 114
+_BAND_PIXELS = 1 << 20  # a large picture is corrected in bands, to bound memory
+
+GATE_OPENS, GATE_FULL = 0.0, 1.0  # the gate logits between which `auto` blends a stage in
+MIN_WEIGHT = 0.01  # below this a stage is off, and leaves the pixels exactly as they were
+SMOOTHING_S = 0.4  # the time constant with which a video's correction follows its scene
+CUT_RATIO = 1.25  # a change of mean level this large is a cut or an exposure step: follow at once
+_REFRESH_S = 0.09  # maps this fresh are used again
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tone:
+    """A per-pixel affine correction of BGR in 0..255, held on a coarse grid."""
+
+    gain: Floats  # (rows, columns, 3)
+    offset: Floats
+
+    def then(self, after: Tone) -> Tone:
+        """The single correction equal to applying this one and then `after`."""
+        return Tone(after.gain * self.gain, after.gain * self.offset + after.offset)
+
+    def towards(self, other: Tone, share: float) -> Tone:
+        return Tone(
+            self.gain + (other.gain - self.gain) * share,
+            self.offset + (other.offset - self.offset) * share,
+        )
+
+    def spread(self, size_wh: Size) -> Tone:
+        """The same correction on another grid."""
+        gain, offset = (cast(Floats, cv2.resize(m, size_wh)) for m in (self.gain, self.offset))
+        return Tone(gain, offset)
+
+    def write(self, image: Pixels, out: Pixels, scratch: Floats | None = None) -> None:
+        """Correct `image` into `out`. The grid must be spread to their size."""
+        scaled = cv2.multiply(image, self.gain, scratch, dtype=cv2.CV_32F)
+        cv2.add(scaled, self.offset, out, dtype=cv2.CV_8U)
+
+    def apply(self, image: Pixels) -> Pixels:
+        """A corrected copy of an image of any size."""
+        height, width = image.shape[:2]
+        tall = self.spread((self.gain.shape[1], height))
+        out = np.empty(image.shape, np.uint8)
+        step = max(1, _BAND_PIXELS // width)
+        for top in range(0, height, step):
+            rows = slice(top, top + step)
+            band = Tone(tall.gain[rows], tall.offset[rows])
+            band.spread((width, len(band.gain))).write(image[rows], out[rows])
+        return out
+
+
+_GRID = (THUMBNAIL_WH[1] // 8, THUMBNAIL_WH[0] // 8, 3)
+IDENTITY = Tone(np.ones(_GRID, np.float32), np.zeros(_GRID, np.float32))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Correction:
+    """The composed maps of all stages, and how far each stage's gate was open."""
+
+    tone: Tone
+    weights: dict[str, float]
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        return tuple(name for name, weight in self.weights.items() if weight >= MIN_WEIGHT)
+
+    def apply(self, image: Pixels) -> Pixels:
+        return self.tone.apply(image) if self.stages else image.copy()
+
+
+def gate_weight(logit: float) -> float:
+    return min(max((logit - GATE_OPENS) / (GATE_FULL - GATE_OPENS), 0.0), 1.0)
+
+
+def follow_share(elapsed_s: float) -> float:
+    """How far a video's correction moves to a new estimate. A clock that went back starts anew."""
+    return 1 - math.exp(-elapsed_s / SMOOTHING_S) if elapsed_s >= 0 else 1.0
+
+
+class Smoother:
+    """One video's or camera's correction over time."""
+
+    def __init__(self) -> None:
+        self._held: Correction | None = None
+        self._time_s = self._level = 0.0
+
+    def follow(
+        self, image: Pixels, time_s: float, estimate: Callable[[Pixels], Correction]
+    ) -> Correction:
+        """The frame's correction: the same object for as long as the maps are fresh."""
+        level = sum(cv2.mean(image[::16])) / 3 + 2
+        cut = max(level / self._level, self._level / level) > CUT_RATIO if self._level else True
+        elapsed_s, held = time_s - self._time_s, self._held
+        if held and not cut and 0 <= elapsed_s < _REFRESH_S:
+            return held
+        fresh = estimate(image)
+        if held and not cut:
+            share = follow_share(elapsed_s)
+            weights = {k: w + (fresh.weights[k] - w) * share for k, w in held.weights.items()}
+            fresh = Correction(held.tone.towards(fresh.tone, share), weights)
+        self._held, self._time_s, self._level = fresh, time_s, level
+        return fresh

@@ -1,0 +1,177 @@
+"""Reading video files: every frame, upright, with its own timestamp."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import av
+import cv2
+import numpy as np
+from av.container import InputContainer
+from av.video.stream import VideoStream
+
+from hazehawk.errors import InputError
+from hazehawk.frames import Frame
+from hazehawk.picture import MAX_PIXELS, ColourMatrix, Picture, Pixels, check_size
+from hazehawk.tone import Smoother
+
+# FFmpeg would also play a text file as a terminal, and follow a playlist onto the network.
+_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,ivf,h264,hevc,mjpeg,m4v,yuv4mpegpipe"
+_OPTIONS = {"format_whitelist": _FORMATS, "max_pixels": str(MAX_PIXELS)}
+_MATRICES: dict[int, ColourMatrix] = {1: "bt709", 9: "bt2020", 10: "bt2020"}
+_FULL_RANGE = 2
+_PLANAR_YUV = re.compile(r"yuv[aj]?4[1-4][0-4]p(?:(\d+)le)?")
+_THREADED_ABOVE_PIXELS = 2048 * 1152  # below this, one decoding thread keeps two cores fed
+
+
+@dataclass(frozen=True, slots=True)
+class _Turn:
+    """What makes a stored frame upright."""
+
+    transpose: bool = False
+    step_x: int = 1
+    step_y: int = 1
+
+    @classmethod
+    def of(cls, frame: av.VideoFrame) -> _Turn:
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+        if matrix is None:
+            return cls()
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+        transpose = abs(b) > abs(a)
+        x, y = (c, b) if transpose else (a, d)
+        return cls(transpose, -1 if x < 0 else 1, -1 if y < 0 else 1)
+
+    def __call__(self, plane: Pixels) -> Pixels:
+        if self == _Turn():
+            return plane
+        plane = plane.swapaxes(0, 1) if self.transpose else plane
+        return np.ascontiguousarray(plane[:: self.step_y, :: self.step_x])
+
+
+def frame_count(path: Path) -> int | None:
+    """What the header promises, if anything."""
+    container, stream = _open(path)
+    with container:
+        return stream.frames or None
+
+
+def read_video(path: Path) -> Iterator[Frame]:
+    """Yields every frame that decodes; after the last, raises if any part was lost."""
+    container, stream = _open(path)
+    with container:
+        pixels = stream.codec_context.width * stream.codec_context.height
+        threaded = pixels > _THREADED_ABOVE_PIXELS or (os.cpu_count() or 1) > 4
+        stream.thread_type, stream.thread_count = "AUTO", 0 if threaded else 1
+        period_s = 1 / float(stream.guessed_rate or 25)
+        faults: list[str] = []
+        smoother, turn, start_s, time_s, count = Smoother(), None, None, -period_s, 0
+        for decoded in _decode(container, stream, period_s, faults):
+            check_size(decoded.width, decoded.height, str(path))
+            turn = turn or _Turn.of(decoded)
+            if decoded.pts is None:
+                time_s += period_s
+            else:
+                start_s = decoded.time if start_s is None else start_s
+                time_s = decoded.time - start_s
+            yield Frame(_picture(decoded, turn), path.name, count, time_s, smoother)
+            count += 1
+    if faults or not count:
+        cause = faults[0] if faults else "it holds no frames"
+        raise InputError(f"{path} is damaged or cut short: {cause}; {count} frames were read")
+
+
+def _open(path: Path) -> tuple[InputContainer, VideoStream]:
+    try:
+        # An absolute path cannot be taken for a protocol.
+        container = av.open(str(path.absolute()), options=_OPTIONS, metadata_errors="replace")
+    except av.FFmpegError as error:
+        if isinstance(error, OSError):
+            raise InputError(f"{path} cannot be read: {error.strerror}") from None
+        raise InputError(f"{path} is not an image or a video, or has lost its index") from None
+    stream = container.streams.best("video")
+    try:
+        if not isinstance(stream, VideoStream) or stream.codec_context is None:
+            raise InputError(f"{path} holds no video that can be decoded")
+        check_size(stream.codec_context.width or 1, stream.codec_context.height or 1, str(path))
+    except InputError:
+        container.close()
+        raise
+    stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
+    return container, stream
+
+
+def _decode(
+    container: InputContainer, stream: VideoStream, period_s: float, faults: list[str]
+) -> Iterator[av.VideoFrame]:
+    """Decode past damage, noting it in `faults`."""
+
+    def frames(packet: av.Packet[VideoStream] | None) -> list[av.VideoFrame]:
+        try:
+            decoded = stream.decode(packet)
+        except av.FFmpegError:
+            faults.append("a frame does not decode")
+            return []
+        if any(frame.is_corrupt for frame in decoded) or (packet and packet.is_corrupt):
+            faults.append("a frame is incomplete")
+        for frame in decoded:
+            frame.time_base = stream.time_base
+        return decoded
+
+    packets, end_s, end_byte = 0, 0.0, 0
+    try:
+        for packet in container.demux():
+            if not packet.size:
+                continue
+            if packet.pts is not None:
+                end_s = max(end_s, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+            end_byte = max(end_byte, (packet.pos or 0) + packet.size)
+            if packet.stream_index == stream.index:
+                packets += 1
+                yield from frames(packet)
+    except av.FFmpegError as error:
+        faults.append(error.strerror or "reading failed")
+    yield from frames(None)
+    if cause := _missing_end(container, stream, packets, end_s + 2 * period_s, end_byte):
+        faults.insert(0, cause)
+
+
+def _missing_end(
+    container: InputContainer, stream: VideoStream, packets: int, end_s: float, end_byte: int
+) -> str | None:
+    """Demuxers meet an early end in silence, so each format's own promise is checked."""
+    name = container.format.name.split(",")[0]
+    if name == "mov" and packets < len(stream.index_entries):
+        return f"its index lists {len(stream.index_entries)} frames"
+    if name == "avi" and packets < stream.frames and container.size - end_byte < 16 * packets:
+        return f"its header promises {stream.frames} frames"
+    if name == "mpegts" and all(container.size % size for size in (188, 192, 204)):
+        return "it ends inside a packet"
+    if name == "matroska":
+        if container.duration and end_s < container.duration / av.time_base:
+            return f"its header promises {container.duration / av.time_base:.2f} s"
+        if not container.duration and container.size - end_byte > 64:
+            return "it ends inside a frame"
+    return None
+
+
+def _picture(frame: av.VideoFrame, turn: _Turn) -> Picture:
+    """Planar YUV is borrowed as it is, to be scaled before its colours are converted."""
+    planar = _PLANAR_YUV.fullmatch(frame.format.name)
+    if planar:
+        bits = int(planar[1] or 8)
+        planes = []
+        for plane in frame.planes[:3]:
+            samples = np.frombuffer(plane, np.uint8 if bits == 8 else np.uint16)
+            rows = samples.reshape(plane.height, -1)[:, : plane.width]
+            planes.append(rows if bits == 8 else cv2.convertScaleAbs(rows, alpha=2 ** (8 - bits)))
+    else:
+        planes = [frame.to_ndarray(format="bgr24")]
+    upright = tuple(map(turn, planes))
+    height, width = upright[0].shape[:2]
+    full_range = frame.color_range == _FULL_RANGE or frame.format.name.startswith("yuvj")
+    return Picture(upright, (width, height), _MATRICES.get(frame.colorspace, "bt601"), full_range)

@@ -1,0 +1,119 @@
+"""What cameras, weather and the enhancers do to a training view."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from hazehawk_data.degrade import (
+    Dusk,
+    Haze,
+    Severity,
+    between,
+    draw_dusk,
+    draw_haze,
+    log_between,
+    smooth_field,
+)
+from hazehawk_train.bank import TorchDice
+
+# Beyond the standard ranges: thin, dim or tinted haze, views straight down, and deeper dusk.
+WIDE = Severity(
+    beta=(0.4, 3.2),
+    airlight=(0.5, 1.0),
+    airlight_tint=0.05,
+    depth_ramp=(-0.3, 1.0),
+    depth_noise=(0.05, 0.7),
+    depth_near=(0.1, 0.9),
+    exposure_stops=(1.0, 6.5),
+    vignette=(0.0, 0.8),
+)
+_WIDE_SHARE = 0.3
+_Weather = TypeVar("_Weather", Haze, Dusk)
+
+
+def chance(dice: TorchDice, probability: float, batch: int) -> Tensor:
+    return dice.uniform(batch, 1, 1, 1) < probability
+
+
+def some_haze(dice: TorchDice, like: Tensor) -> Haze:
+    standard, wide = _shapes(like)
+    return _join(draw_haze(dice, *standard), draw_haze(dice, *wide, WIDE))
+
+
+def some_dusk(dice: TorchDice, like: Tensor, noise: tuple[float, float]) -> Dusk:
+    """`noise` is the range of the share of a sensor's noise that scaling down has left."""
+    standard, wide = _shapes(like)
+    dusk = _join(draw_dusk(dice, *standard), draw_dusk(dice, *wide, WIDE))
+    left = between(dice, noise, len(like))
+    return replace(dusk, shot_noise=dusk.shot_noise * left**2, read_noise=dusk.read_noise * left)
+
+
+def recolour(dice: TorchDice, images: Tensor) -> Tensor:
+    """Vary hue, saturation, white balance, contrast and exposure."""
+    batch = len(images)
+    grey = images.mean(dim=1, keepdim=True)
+    quadrature = (images.roll(1, 1) - images.roll(-1, 1)) / 3**0.5
+    turn = between(dice, (-1, 1), batch) * torch.where(chance(dice, 0.15, batch), 3.14, 0.2)
+    saturation = log_between(dice, (0.55, 1.5), batch) * ~chance(dice, 0.04, batch)
+    images = (
+        grey + (images - grey) * (saturation * turn.cos()) + quadrature * (saturation * turn.sin())
+    )
+    gain = log_between(dice, (0.7, 1.35), batch) * log_between(dice, (0.94, 1.06), batch, 3)
+    return (images.clamp(0, 1) ** log_between(dice, (0.75, 1.33), batch) * gain).clamp(0, 1)
+
+
+def refocus(dice: TorchDice, images: Tensor) -> Tensor:
+    """Soften or sharpen, as lenses, codecs and scalers do."""
+    soft = F.avg_pool2d(images, 3, 1, 1, count_include_pad=False)
+    amount = between(dice, (-0.6, 0.9), len(images)) * chance(dice, 0.5, len(images))
+    return images.lerp(soft, amount).clamp(0, 1)
+
+
+def quantise(images: Tensor) -> Tensor:
+    return (images * 255).round() / 255
+
+
+def roughly_undo(dice: TorchDice, images: Tensor, haze: Haze | None, dusk: Dusk | None) -> Tensor:
+    """Correct as an enhancer would, with errors of level, contrast and colour."""
+    batch, _, height, width = images.shape
+
+    def error(size: float) -> Tensor:
+        return torch.exp(
+            size * (between(dice, (-1, 1), batch) + smooth_field(dice, batch, height, width))
+        )
+
+    if dusk:
+        images = images / dusk.gain * (1 if haze else error(0.15))
+    if haze:
+        airlight = haze.airlight + between(dice, (-0.012, 0.012), batch, 3)
+        thinned = haze.transmission ** between(dice, (0.7, 1.03), batch) * error(0.08)
+        images = ((images - airlight) / thinned + airlight).clamp(0, 1)
+        images = images * (error(0.12) if dusk else 1)
+    return images.clamp(0, 1)
+
+
+def night_gain(images: Tensor, cells_hw: tuple[int, int]) -> Tensor:
+    """The smooth gain that lifts a night scene's shadows and spares what lamps already light.
+
+    Real night has no bright twin to learn from, so this stands as the illumination's target.
+    """
+    energy = F.adaptive_avg_pool2d(images.amax(dim=1, keepdim=True) ** 2, cells_hw)
+    level = (energy + F.avg_pool2d(energy, 3, 1, 1, count_include_pad=False)).div(2).sqrt()
+    gain = ((0.55 / (level + 0.01)) ** 0.7).clamp(1, 4.5)
+    return F.interpolate(gain, images.shape[2:], mode="bilinear")
+
+
+def _shapes(like: Tensor) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+    batch, _, height, width = like.shape
+    wide = round(batch * _WIDE_SHARE)
+    return (batch - wide, height, width), (wide, height, width)
+
+
+def _join(first: _Weather, second: _Weather) -> _Weather:
+    names = first.__dataclass_fields__
+    return type(first)(*(torch.cat([getattr(first, n), getattr(second, n)]) for n in names))

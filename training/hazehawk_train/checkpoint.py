@@ -1,0 +1,79 @@
+"""Checkpoints: FP16 safetensors that describe their own model."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from hazehawk.errors import InputError
+from hazehawk.files import write_atomic
+from hazehawk_train.models import PRESETS, preset
+
+VERSION = 1
+SHIPPED = Path(__file__).parent / "checkpoints"
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    name: str  # of its preset
+    model: nn.Module
+    origin: str
+    licence: str
+
+    def save(self, path: Path) -> None:
+        config: Any = self.model.config
+        about = {"model": self.name, "config": asdict(config)}
+        tensors = {
+            key: value.half() if value.is_floating_point() else value
+            for key, value in self.model.state_dict().items()
+        }
+        write_tensors(path, tensors, about | {"origin": self.origin, "licence": self.licence})
+
+
+def load_checkpoint(name_or_path: str) -> Checkpoint:
+    """A shipped checkpoint by its model's name, a checkpoint file, or a training run's folder."""
+    path = (
+        SHIPPED / f"{name_or_path}.safetensors" if name_or_path in PRESETS else Path(name_or_path)
+    )
+    if path.is_dir():
+        path /= "model.safetensors"
+    if not path.is_file():
+        raise InputError(f"{path} is neither a checkpoint nor one of {', '.join(PRESETS)}")
+    tensors, about = read_tensors(path)
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise InputError(f"{path} holds weights that are not finite")
+    try:
+        kind = preset(about["model"])
+        config: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value
+            for key, value in about["config"].items()
+        }
+        model = kind.network(replace(kind.config, **config))
+        model.load_state_dict(tensors)
+        return Checkpoint(about["model"], model.eval(), about["origin"], about["licence"])
+    except (KeyError, TypeError, RuntimeError):
+        raise InputError(f"{path} does not hold a model's weights; use model.safetensors") from None
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], about: dict[str, Any]) -> None:
+    plain = {key: value.detach().cpu().contiguous() for key, value in tensors.items()}
+    write_atomic(path, save(plain, {"hazehawk": json.dumps({"version": VERSION} | about)}))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    try:
+        with safe_open(path, "pt") as file:
+            about = json.loads((file.metadata() or {})["hazehawk"])
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except (SafetensorError, KeyError, ValueError):
+        raise InputError(f"{path} is not a hazehawk checkpoint, or is cut short") from None
+    if about.get("version") != VERSION:
+        raise InputError(f"{path} has format version {about.get('version')}; upgrade hazehawk")
+    return tensors, about

@@ -1,0 +1,64 @@
+"""`train`."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+import click
+
+from hazehawk.commands import PATH
+from hazehawk.errors import InputError
+from hazehawk_data.commands import seed_option
+
+log = logging.getLogger("hazehawk")
+
+_AMOUNT = click.FloatRange(0, 1e6, min_open=True)
+
+
+@click.command()
+@click.argument("model")
+@click.option(
+    "--data", type=PATH, required=True, metavar="DATASET", help="A dataset or its shards."
+)
+@click.option("--out", type=PATH, required=True, metavar="DIR", help="The run's folder.")
+@click.option("--minutes", type=_AMOUNT, metavar="N", help="The budget; 40 minutes by default.")
+@click.option("--epochs", type=_AMOUNT, metavar="N", help="The budget, in epochs.")
+@click.option("--resume", is_flag=True, help="Go on with the run in --out.")
+@click.option("--init", metavar="NAME|CHECKPOINT", help="Fine-tune these weights.")
+@click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
+@click.option("--licence", default="that of its training data", help="Stored with the weights.")
+@seed_option
+def train(
+    model: str,
+    data: Path,
+    out: Path,
+    minutes: float | None,
+    epochs: float | None,
+    resume: bool,
+    init: str | None,
+    device: str,
+    licence: str,
+    seed: int,
+) -> None:
+    """Train MODEL: flight (the detector), flight-dehaze or flight-illumination."""
+    if minutes and epochs:
+        raise InputError("give --minutes or --epochs, not both")
+    from hazehawk_train.loop import Budget
+    from hazehawk_train.start import train_model
+
+    budget = Budget(minutes, epochs) if minutes or epochs else None
+    figures = train_model(
+        model,
+        data,
+        out,
+        budget,
+        resume=resume,
+        init=init,
+        device=device,
+        seed=seed,
+        licence=licence,
+    )
+    for name, value in figures.items():
+        log.info("On the flights set aside, %s is %.3f.", name, value)
+    log.info("Wrote %s. Next: hazehawk export %s --out BUNDLE", out / "model.safetensors", out)

@@ -1,0 +1,110 @@
+"""The training loop, for every model: budget, schedule, saving and resuming."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import time
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from hazehawk.errors import HazehawkError, InputError
+from hazehawk.files import write_atomic
+from hazehawk.progress import progress_bar
+from hazehawk.stopping import deferred_interrupt
+from hazehawk_train.checkpoint import Checkpoint, read_tensors, write_tensors
+from hazehawk_train.curves import plot_curves
+from hazehawk_train.stepper import Stepper
+from hazehawk_train.task import Task
+
+log = logging.getLogger("hazehawk.train")
+
+STATE_FILE = "state.safetensors"
+_SAVE_EVERY_S = 20.0
+_POINTS = 200  # on the curves
+_WARMUP, _FLAT = 0.02, 0.3  # shares of the budget
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    minutes: float | None = None
+    epochs: float | None = None
+
+
+@dataclass(slots=True)
+class Run:
+    """How far a run has come. It is saved with the optimiser's state."""
+
+    model: str
+    data: str  # a digest of the training images' names and the classes
+    budget: Budget
+    seed: int
+    steps: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+    history: list[dict[str, float]] = field(default_factory=list)
+
+    def done(self, samples_per_epoch: int) -> float:
+        if self.budget.epochs:
+            return self.samples / samples_per_epoch / self.budget.epochs
+        assert self.budget.minutes
+        return self.seconds / 60 / self.budget.minutes
+
+
+def read_run(folder: Path) -> tuple[Run, dict[str, torch.Tensor]]:
+    tensors, about = read_tensors(folder / STATE_FILE)
+    if "run" not in about:
+        raise InputError(f"{folder / STATE_FILE} is not a training run's state")
+    return Run(**about["run"] | {"budget": Budget(**about["run"]["budget"])}), tensors
+
+
+def rate_share(done: float) -> float:
+    """Warm up, hold, then fall in a line to almost nothing."""
+    return max(0.01, min(done / _WARMUP, 1, (1 - done) / (1 - _FLAT)))
+
+
+def train(start: Checkpoint, task: Task, stepper: Stepper, run: Run, out: Path) -> dict[str, float]:
+    """Spend the rest of the run's budget. Returns the task's figures for the finished model."""
+    recipe = task.recipe
+
+    def save() -> None:
+        origin = f"{start.origin}; {run.samples} samples in {run.seconds / 60:.1f} minutes"
+        replace(start, model=stepper.average, origin=origin).save(out / "model.safetensors")
+        write_tensors(out / STATE_FILE, stepper.state(), {"run": asdict(run)})
+
+    torch.manual_seed(run.seed + run.steps)
+    saved_s = run.seconds
+    clock = time.monotonic() - run.seconds
+    window: list[torch.Tensor] = []
+    with progress_bar(f"Training {run.model}", total=1) as bar, deferred_interrupt() as stop:
+        while (done := run.done(recipe.samples_per_epoch)) < 1 and not stop.is_set():
+            blend = max(10 / (run.steps + 10) / 2, 1e-3) if run.steps else 1.0
+            losses = stepper.step(recipe.rate * rate_share(done), blend)
+            window.append(torch.stack(list(losses.values())))
+            run.steps += 1
+            run.samples += recipe.batch
+            run.seconds = time.monotonic() - clock
+            due = run.seconds - saved_s > _SAVE_EVERY_S or run.steps == 1
+            # Reading the losses also keeps the host's clock from running ahead of the GPU.
+            if due or len(window) >= 100 or done * _POINTS >= len(run.history):
+                means = dict(zip(losses, torch.stack(window).mean(0).tolist(), strict=True))
+                window.clear()
+                if not math.isfinite(sum(means.values())):
+                    raise HazehawkError(f"the loss at step {run.steps} is not finite: {means}")
+                run.history.append({"samples": run.samples, **means})
+                note = " ".join(f"{name} {value:.3f}" for name, value in means.items())
+                bar.update(done, f"{note}, {run.samples / run.seconds:.0f} samples/s")
+            if due:
+                save()
+                saved_s = run.seconds
+        figures = {} if stop.is_set() else task.finish(stepper.average)
+        save()
+        plot_curves(run.history, out / "curves.png")
+        if stop.is_set():
+            log.info("Saved at %.0f%%; add --resume to go on.", 100 * done)
+    summary = {"samples": run.samples, "seconds": round(run.seconds, 1), "set_aside": figures}
+    write_atomic(out / "summary.json", json.dumps(summary, indent=2).encode())
+    return figures

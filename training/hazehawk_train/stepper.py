@@ -1,0 +1,103 @@
+"""One optimisation step: Muon on the convolutions, AdamW on the rest, and the weights' average."""
+
+from __future__ import annotations
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from hazehawk_train.task import Task, has_bf16
+
+_EAGER_STEPS = 3  # cuDNN picks its algorithms and the optimiser allocates before a capture
+
+
+class Stepper:
+    """On a GPU the whole step, from cropping to averaging, replays as one CUDA graph.
+
+    Muon is written out here because `torch.optim.Muon` takes only matrices and reads its rate on
+    the host, which a graph cannot replay.
+    """
+
+    def __init__(self, model: nn.Module, task: Task, device: torch.device) -> None:
+        self.model = model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        self.average = copy.deepcopy(self.model).eval().requires_grad_(False)
+        self._task, self._device = task, device
+        # Layers that read pixels or write outputs are too narrow to orthogonalise.
+        self._matrices = [
+            module.weight
+            for module in model.modules()
+            if isinstance(module, nn.Conv2d) and module.bias is None and module.in_channels > 8
+        ]
+        self._momenta = [torch.zeros_like(weight) for weight in self._matrices]
+        self._rate, self._blend = torch.zeros((), device=device), torch.ones((), device=device)
+        others = [p for p in model.parameters() if not any(p is m for m in self._matrices)]
+        on_gpu = device.type == "cuda"
+        self._adam = torch.optim.AdamW(
+            others, self._rate, (0.9, 0.99), weight_decay=0.01, foreach=on_gpu, capturable=on_gpu
+        )
+        self._steps = 0
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._losses: dict[str, Tensor] = {}
+
+    def step(self, rate: float, blend: float) -> dict[str, Tensor]:
+        """Returns the losses, valid until the next step. `blend` is the average's share of it."""
+        self._rate.fill_(rate)
+        self._blend.fill_(blend)
+        self._steps += 1
+        if self._graph is None and self._device.type == "cuda" and self._steps > _EAGER_STEPS:
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph, stream=torch.cuda.current_stream()):
+                self._update()
+        if self._graph is None:
+            self._update()
+        else:
+            self._graph.replay()
+        return self._losses
+
+    def state(self) -> dict[str, Tensor]:
+        """Every tensor that resuming needs."""
+        state = {f"model.{k}": v for k, v in self.model.state_dict().items()}
+        state |= {f"average.{k}": v for k, v in self.average.state_dict().items()}
+        state |= {f"muon.{i}": momentum for i, momentum in enumerate(self._momenta)}
+        for index, slots in self._adam.state_dict()["state"].items():
+            state |= {f"adam.{index}.{k}": v for k, v in slots.items()}
+        return state
+
+    def restore(self, saved: dict[str, Tensor]) -> None:
+        self.step(rate=0, blend=0)  # allocates AdamW's state
+        for key, tensor in self.state().items():
+            tensor.copy_(saved[key])
+
+    def _update(self) -> None:
+        self.model.zero_grad()
+        with torch.no_grad():
+            batch = self._task.draw()
+        losses = self._task.losses(self.model, batch)
+        torch.stack(list(losses.values())).sum().backward()  # type: ignore[no-untyped-call]
+        self._losses = {name: loss.detach() for name, loss in losses.items()}
+        with torch.no_grad():
+            nn.utils.clip_grad_norm_(self.model.parameters(), 10.0)
+            self._adam.step()
+            for weight, momentum in zip(self._matrices, self._momenta, strict=True):
+                self._muon(weight, momentum)
+            pairs = zip(
+                self.average.state_dict().values(), self.model.state_dict().values(), strict=True
+            )
+            for mean, current in pairs:
+                if mean.is_floating_point():
+                    mean.lerp_(current, self._blend)
+
+    def _muon(self, weight: Tensor, momentum: Tensor) -> None:
+        assert weight.grad is not None
+        momentum.lerp_(weight.grad, 0.05)
+        update = weight.grad.lerp(momentum, 0.95).flatten(1)
+        update = update / (update.norm() + 1e-12)
+        if has_bf16(self._device):
+            update = update.bfloat16()
+        for _ in range(5):  # Newton-Schulz: singular values go to about 1
+            gram = update @ update.T
+            polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+            update = torch.addmm(update, polynomial, update, beta=3.4445)
+        adam_like = update.reshape(weight.shape) * (0.2 * max(update.shape) ** 0.5)
+        weight.sub_(adam_like.float().add_(weight, alpha=self._task.recipe.decay).mul_(self._rate))
