@@ -19,6 +19,7 @@ from hazehawk.picture import Floats, Size
 CELL_PX = 4  # the unit of dx and dy
 SIDE_PX = 12  # the side of a box whose log w or log h is 0
 MAX_LOG_SIDE = 5.0
+MIN_SIDE_PX = 0.5
 NMS_IOU = 0.5
 MAX_CANDIDATES = 4096
 
@@ -62,27 +63,28 @@ def decode_grid(grid: Floats, selection: Selection, content_wh: Size, frame_wh: 
     boxes = np.hstack([centres - halves, centres + halves]).clip(0, content_wh * 2)
 
     kept = _suppress(boxes, class_ids)[: selection.max_det]
-    scores = 1 / (1 + np.exp(-logits[kept]))
-    return to_frame(boxes[kept], scores, class_ids[kept], selection.classes, content_wh, frame_wh)
+    return to_frame(
+        boxes[kept], logits[kept], class_ids[kept], selection.classes, content_wh, frame_wh
+    )
 
 
 def to_frame(
     boxes_xyxy: NDArray[np.floating],
-    scores: Floats,
-    class_ids: NDArray[np.intp],
+    logits: Floats,
+    class_ids: NDArray[np.integer],
     classes: tuple[str, ...],
     content_wh: Size,
     frame_wh: Size,
 ) -> Detections:
     """Detections in the frame's pixels, from boxes in the network's."""
-    scaled = boxes_xyxy / (content_wh * 2) * (frame_wh * 2)
-    return Detections(scaled.astype(np.float32), scores, class_ids, classes)
+    scaled = (boxes_xyxy / (content_wh * 2) * (frame_wh * 2)).astype(np.float32)
+    return Detections(scaled, 1 / (1 + np.exp(-logits)), class_ids.astype(np.intp), classes)
 
 
 def _suppress(boxes_xyxy: NDArray[np.floating], class_ids: NDArray[np.intp]) -> NDArray[np.intp]:
     """Indices that survive per-class NMS, of boxes sorted best first. Empty boxes go too."""
     sides = boxes_xyxy[:, 2:] - boxes_xyxy[:, :2]
-    rank = np.arange(len(sides), 0, -1, dtype=np.float32) * (sides.min(axis=1) >= 0.5)
+    rank = np.arange(len(sides), 0, -1, dtype=np.float32) * (sides.min(axis=1) >= MIN_SIDE_PX)
     xywh = np.hstack([boxes_xyxy[:, :2], sides])
     kept = cv2.dnn.NMSBoxesBatched(xywh, rank, class_ids.astype(np.int32), 0, NMS_IOU)  # type: ignore[arg-type]
     return np.asarray(kept, np.intp)

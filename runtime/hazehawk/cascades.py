@@ -2,41 +2,100 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import importlib.util
 from collections.abc import Generator, Iterable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from hazehawk.backends import OpenRunner
 from hazehawk.bundle import Precision
 from hazehawk.cpu import CpuCascade
+from hazehawk.cuda.cascade import CudaCascade
+from hazehawk.cuda.device import GpuBackend
+from hazehawk.engines import EngineStore
 from hazehawk.errors import InputError, SetupError
 from hazehawk.frames import Frame, Result
-from hazehawk.picture import Picture
+from hazehawk.options import CPU_BACKENDS, TENSORRT_BACKENDS
+from hazehawk.picture import Picture, Pixels
 from hazehawk.plan import Plan
 from hazehawk.tone import Correction
+
+if TYPE_CHECKING:
+    from hazehawk.cuda.driver import CudaDevice
 
 
 class Cascade(Protocol):
     """Dehaze, illumination and detect on one kind of processor. Safe from several threads."""
 
-    def process(self, frame: Frame) -> Result: ...
-    def stream(self, frames: Iterable[Frame]) -> Generator[Result | InputError, None, None]: ...
+    def process(self, frame: Frame) -> Result:
+        """One frame, as soon as possible."""
+
+    def stream(
+        self, frames: Iterable[Frame], *, owned: bool
+    ) -> Generator[Result | InputError, None, None]:
+        """Results in order; a still that does not load gives its error instead.
+
+        `owned` promises that no frame's pixels are written again, so they may be read ahead.
+        """
+
     def correction(self, picture: Picture) -> Correction: ...
+
+    def buffer(self, size: int) -> Pixels:
+        """Bytes of the memory from which frames go in fastest."""
+
     def close(self) -> None: ...
 
 
 def open_cascade(plan: Plan) -> tuple[Cascade, str, Precision]:
     """The cascade, and the backend and precision that it uses."""
-    backend, precision = plan.options.backend, plan.options.precision
-    if backend == "auto":
-        backend = default_cpu_backend()
-    if precision == "auto":
-        precision = "int8" if "int8" in plan.detector.graphs else "fp32"
-    return CpuCascade(plan, cpu_runner(backend), precision), backend, precision
+    backend, asked = plan.options.backend, plan.options.precision
+    backend = default_backend(asked) if backend == "auto" else backend
+    if backend in CPU_BACKENDS:
+        best: Precision = "int8" if "int8" in plan.detector.graphs else "fp32"
+        precision = best if asked == "auto" else asked
+        return CpuCascade(plan, cpu_runner(backend), precision), backend, precision
+    if asked not in _gpu_precisions(backend):
+        raise InputError(f"{backend} does not run {asked}; use fp16 or another --backend")
+    device = open_gpu()
+    library, precision = gpu_backend(backend, plan, device)
+    return CudaCascade(plan, device, library), backend, precision
+
+
+def default_backend(precision: str = "auto") -> str:
+    """The best that is installed: a GPU's if there is a GPU and it runs this precision."""
+    if find_gpu():
+        for backend in (*TENSORRT_BACKENDS, "onnxruntime-cuda", "torch"):
+            if precision in _gpu_precisions(backend) and _has_gpu_library(backend):
+                return backend
+    return default_cpu_backend()
 
 
 def default_cpu_backend() -> str:
     return "openvino" if importlib.util.find_spec("openvino") else "onnxruntime"
+
+
+def open_gpu() -> CudaDevice:
+    try:
+        from hazehawk.cuda.driver import open_device
+    except ModuleNotFoundError:
+        raise SetupError(
+            "a GPU needs cuda-bindings. In hazehawk's checkout, run: pip install '.[cuda]'"
+        ) from None
+    return open_device()
+
+
+def find_gpu() -> CudaDevice | None:
+    try:
+        return open_gpu()
+    except SetupError:
+        return None
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def cpu_runner(backend: str) -> OpenRunner:
@@ -49,3 +108,41 @@ def cpu_runner(backend: str) -> OpenRunner:
     from hazehawk.backends.onnxruntime import OnnxRuntimeRunner
 
     return OnnxRuntimeRunner
+
+
+def gpu_backend(backend: str, plan: Plan, device: CudaDevice) -> tuple[GpuBackend, Precision]:
+    if backend == "torch":
+        from hazehawk.backends.torch import TorchBackend
+
+        return TorchBackend(plan, device), "fp16"
+    if backend == "onnxruntime-cuda":
+        from hazehawk.backends.onnxruntime_cuda import OnnxRuntimeCudaBackend
+
+        return OnnxRuntimeCudaBackend(), "fp16"
+    from hazehawk.backends.tensorrt import TensorRtBackend, platform
+
+    precision = plan.options.precision
+    if precision == "auto":  # FP16, unless only INT8 engines were built
+        sha256 = plan.detector.graphs["fp32"].sha256
+        built = {
+            e.precision for e in EngineStore(plan.options.engines).all() if e.graph_sha256 == sha256
+        }
+        precision = "int8" if built == {"int8"} else "fp16"
+    here = platform(backend, device.capability, device.name)
+    return TensorRtBackend(plan, device, here, precision), precision
+
+
+def _gpu_precisions(backend: str) -> tuple[str, ...]:
+    return ("auto", "fp16", "int8") if backend in TENSORRT_BACKENDS else ("auto", "fp16")
+
+
+def _has_gpu_library(backend: str) -> bool:
+    if backend == "onnxruntime-cuda":
+        return bool(installed_version("onnxruntime-gpu"))
+    if not importlib.util.find_spec(backend.replace("-", "_")):
+        return False
+    if backend == "torch":
+        import torch
+
+        return torch.cuda.is_available() and bool(importlib.util.find_spec("onnx"))
+    return True

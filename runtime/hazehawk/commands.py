@@ -39,6 +39,7 @@ _HELP = {
     "backend": (None, "The inference library."),
     "precision": (None, "auto is INT8 on a CPU and FP16 on a GPU."),
     "mode": (None, "One frame at a time, or several overlapped."),
+    "engines": ("DIR", "TensorRT engines, if not $HAZEHAWK_ENGINES or the user's cache."),
 }
 
 

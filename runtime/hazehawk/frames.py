@@ -51,16 +51,23 @@ class Result:
     correction: Correction
     is_still: bool
     picture: Picture | None = None  # kept only on request: a list of results stays small
-    status: str = "ok"
+    status: str = "ok"  # or "non_finite": a network gave NaN, and the frame was not seen
 
     @classmethod
     def of(
-        cls, frame: Frame, picture: Picture, found: Detections, correction: Correction
+        cls,
+        frame: Frame,
+        picture: Picture,
+        found: Detections,
+        correction: Correction,
+        *,
+        finite: bool,
     ) -> Result:
         latency_ms = (time.monotonic_ns() - frame.arrived_ns) / 1e6
         return cls(
             frame.index, frame.source, frame.time_s, *picture.size_wh, latency_ms,
-            found, correction, frame.smoother is None, picture,
+            found if finite else Detections.empty(found.classes), correction,
+            frame.smoother is None, picture, "ok" if finite else "non_finite",
         )  # fmt: skip
 
     @property

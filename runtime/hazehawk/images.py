@@ -34,9 +34,9 @@ def read_image(path: Path | zipfile.Path, long_side: int | None = None) -> Pictu
             check_size(width, height, str(path))
             if long_side:
                 image.draft(None, fit(image.size, long_side))
-            if image.format != "TIFF":  # Pillow turns a TIFF upright by itself
-                if image.getexif().get(Exif.Orientation) in _TRANSPOSING_ORIENTATIONS:
-                    width, height = height, width
+            turned = image.getexif().get(Exif.Orientation) in _TRANSPOSING_ORIENTATIONS
+            if turned and image.format != "TIFF":  # Pillow gives a TIFF's size as displayed
+                width, height = height, width
             ImageOps.exif_transpose(image, in_place=True)
             return Picture((_to_bgr(image, str(path)),), (width, height))
     except InputError:

@@ -12,9 +12,11 @@ from hazehawk.errors import InputError
 
 SIZE_RANGE = (32, 4096)
 MAX_DET_RANGE = (1, 4096)
+CPU_BACKENDS = ("openvino", "onnxruntime")
+TENSORRT_BACKENDS = ("tensorrt", "tensorrt-rtx")
 CHOICES = {
     "enhance": ("auto", "on", "off"),
-    "backend": ("auto", "openvino", "onnxruntime"),
+    "backend": ("auto", *CPU_BACKENDS, *TENSORRT_BACKENDS, "onnxruntime-cuda", "torch"),
     "precision": ("auto", "fp32", "fp16", "int8"),
     "mode": ("latency", "throughput"),
 }
@@ -33,6 +35,7 @@ class Options:
     backend: str = "auto"
     precision: Literal["auto", "fp32", "fp16", "int8"] = "auto"
     mode: Literal["latency", "throughput"] = "throughput"
+    engines: str | os.PathLike[str] | None = None  # the folder of TensorRT engines
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

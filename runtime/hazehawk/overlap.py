@@ -1,14 +1,17 @@
-"""Running a producer ahead of its consumer."""
+"""What overlapping work on threads needs: reading ahead, and taking turns with buffers."""
 
 from __future__ import annotations
 
+import os
 import queue
 import threading
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Generic, TypeVar
 
+K = TypeVar("K")
 T = TypeVar("T")
+_MAX_THREADS = 8  # one decoder feeds no more
 _JOIN_S = 2.0  # a producer blocked on its own source is left behind after this
 
 
@@ -50,3 +53,33 @@ def read_ahead(items: Iterable[T], depth: int) -> Generator[T, None, None]:
         room.release()
         if thread is not threading.current_thread():
             thread.join(_JOIN_S)
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MAX_THREADS)
+
+
+class Shelf(Generic[K, T]):
+    """Idle, reusable things by kind. Past `capacity`, the longest idle is dropped."""
+
+    def __init__(self, capacity: int) -> None:
+        self._idle: list[tuple[K, T]] = []
+        self._capacity, self._lock = capacity, threading.Lock()
+
+    def take(self, kind: K) -> T | None:
+        with self._lock:
+            for index, (held, thing) in enumerate(self._idle):
+                if held == kind:
+                    del self._idle[index]
+                    return thing
+        return None
+
+    def put(self, kind: K, thing: T) -> None:
+        with self._lock:
+            self._idle.append((kind, thing))
+            del self._idle[: -self._capacity]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._idle.clear()

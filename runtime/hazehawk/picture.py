@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, cast
@@ -38,6 +40,12 @@ def fit(size_wh: Size, long_side: int) -> Size:
     return max(1, round(size_wh[0] * scale)), max(1, round(size_wh[1] * scale))
 
 
+def fit_within(size_wh: Size, room_wh: Size) -> Size:
+    """`size_wh`, scaled down if it has to be to fit `room_wh`."""
+    scale = min(1, room_wh[0] / size_wh[0], room_wh[1] / size_wh[1])
+    return max(1, round(size_wh[0] * scale)), max(1, round(size_wh[1] * scale))
+
+
 def resize(pixels: Pixels, size_wh: Size) -> Pixels:
     """Halve by averaging while that stays above `size_wh`, then interpolate linearly.
 
@@ -51,6 +59,14 @@ def resize(pixels: Pixels, size_wh: Size) -> Pixels:
     if pixels.shape[:2] == (height, width):
         return pixels
     return cast(Pixels, cv2.resize(pixels, size_wh))
+
+
+def carve(block: Pixels, shapes: Sequence[tuple[int, ...]]) -> list[Pixels]:
+    """Views of these shapes, end to end in a block of bytes."""
+    views, start = [], 0
+    for shape in shapes:
+        views.append(block[start : (start := start + math.prod(shape))].reshape(shape))
+    return views
 
 
 @cache
@@ -80,8 +96,29 @@ class Picture:
     full_range: bool = False
 
     @classmethod
-    def from_array(cls, image: NDArray[Any]) -> Picture:
-        """From a BGR, BGRA or grey array of uint8 or uint16."""
+    def from_planes(
+        cls, *planes: Any, matrix: ColourMatrix = "bt601", full_range: bool = False
+    ) -> Picture:
+        """From byte arrays in host or GPU memory, borrowed as they are.
+
+        BGR is one of (H, W, 3); NV12 is (H, W) and (H/2, W/2, 2); I420 is three without channels.
+        """
+        shapes = [_byte_shape(plane) for plane in planes]
+        if [shape[2:] for shape in shapes] not in ([(3,)], [(), (2,)], [(), (), ()]):
+            raise InputError(f"planes of shapes {shapes} are neither BGR, NV12 nor I420")
+        if len({isinstance(plane, np.ndarray) for plane in planes}) > 1:
+            raise InputError("a picture's planes must all be on the host or all on the GPU")
+        if matrix not in _RED_BLUE_LUMA:
+            raise InputError(f"matrix must be one of {', '.join(_RED_BLUE_LUMA)}, not {matrix!r}")
+        for shape in shapes:
+            check_size(shape[1], shape[0], "a plane")
+        return cls(planes, (shapes[0][1], shapes[0][0]), matrix, full_range)
+
+    @classmethod
+    def from_array(cls, image: Any) -> Picture:
+        """From a BGR, BGRA or grey array of uint8 or uint16, or BGR bytes on a GPU."""
+        if hasattr(image, "__cuda_array_interface__"):
+            return cls.from_planes(image)
         if not isinstance(image, np.ndarray):
             raise InputError(f"an image must be a NumPy array, not {type(image).__name__}")
         channels = image.shape[2] if image.ndim == 3 else 1
@@ -97,11 +134,29 @@ class Picture:
             image = cv2.cvtColor(image, cv2.COLOR_GRAY2BGR if channels == 1 else cv2.COLOR_BGRA2BGR)
         return cls((image,), (width, height))
 
+    @property
+    def on_gpu(self) -> bool:
+        return not isinstance(self.planes[0], np.ndarray)
+
     def bgr(self, size_wh: Size | None = None) -> Pixels:
         """The picture as BGR at `size_wh`, by default its own. May be the plane itself."""
+        if self.on_gpu:
+            raise InputError(
+                "this frame is in GPU memory; a CPU backend, or a picture, needs it on the host"
+            )
         size_wh = size_wh or self.size_wh
         planes = [resize(plane, size_wh) for plane in self.planes]
         if len(planes) == 1:
             return planes[0]
         colours = yuv_to_bgr(self.matrix, self.full_range)
         return cast(Pixels, cv2.transform(cv2.merge(planes), colours))
+
+
+def _byte_shape(plane: Any) -> tuple[int, ...]:
+    on_host = isinstance(plane, np.ndarray)
+    described = (
+        plane.__array_interface__ if on_host else getattr(plane, "__cuda_array_interface__", {})
+    )
+    if described.get("typestr", "")[1:] != "u1" or len(described["shape"]) < 2:
+        raise InputError("a plane must be a NumPy or CUDA array of uint8, with rows and columns")
+    return tuple(described["shape"])

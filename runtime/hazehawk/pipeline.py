@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import logging
+import math
 import os
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hazehawk.cascades import Cascade, open_cascade
 from hazehawk.detections import Detections
-from hazehawk.errors import InputError
+from hazehawk.errors import InputError, SetupError
 from hazehawk.frames import Frame, Result
 from hazehawk.options import Options
-from hazehawk.picture import Picture, Pixels
+from hazehawk.picture import Picture, Pixels, carve, check_size
 from hazehawk.plan import Plan
 from hazehawk.sources import Files
-
-log = logging.getLogger("hazehawk")
 
 Image = NDArray[Any] | Picture
 Source = str | os.PathLike[str] | Files | Iterable[Image | Frame]
@@ -39,11 +37,17 @@ class Pipeline:
         self.classes = plan.selection.classes
         cascade, self.backend, self.precision = open_cascade(plan)
         self._cascade: Cascade | None = cascade
-        log.debug("%s", self)
 
     def detect(self, image_bgr: Image) -> Detections:
         """What one still image shows."""
-        return self._open().process(Frame(_picture(image_bgr))).detections
+        result = self.process(image_bgr)
+        if result.status != "ok":
+            raise SetupError(f"{self} gave values that are not finite; run hazehawk verify")
+        return result.detections
+
+    def process(self, frame: Image | Frame) -> Result:
+        """The whole result for one frame, as soon as possible. It keeps the borrowed picture."""
+        return self._open().process(_frame(frame, 0, kept=False))
 
     def enhance(self, image_bgr: Image) -> Pixels:
         """A copy of one still image, corrected as the detector would see it, at full size."""
@@ -65,6 +69,26 @@ class Pipeline:
             return self._results(frames, source, pictures)
         frames = (_frame(item, index, pictures) for index, item in enumerate(source))
         return self._results(frames, None, pictures)
+
+    def input_picture(
+        self, width: int, height: int, layout: Literal["bgr", "nv12", "i420"] = "bgr", **colour: Any
+    ) -> Picture:
+        """A picture whose planes a producer fills in place; on a GPU they are pinned memory.
+
+        Write it again only after its result has come back. `colour` is as for `Picture.from_planes`.
+        """
+        check_size(width, height, "the picture")
+        chroma = (height + 1) // 2, (width + 1) // 2
+        layouts: dict[str, list[tuple[int, ...]]] = {
+            "bgr": [(height, width, 3)],
+            "nv12": [(height, width), (*chroma, 2)],
+            "i420": [(height, width), chroma, chroma],
+        }
+        if layout not in layouts:
+            raise InputError(f"layout must be one of {', '.join(layouts)}, not {layout!r}")
+        shapes = layouts[layout]
+        block = self._open().buffer(sum(map(math.prod, shapes)))
+        return Picture.from_planes(*carve(block, shapes), **colour)
 
     def close(self) -> None:
         cascade, self._cascade = self._cascade, None
@@ -89,7 +113,7 @@ class Pipeline:
     def _results(
         self, frames: Iterable[Frame], files: Files | None, pictures: bool
     ) -> Generator[Result, None, None]:
-        with closing(self._open().stream(frames)) as outcomes:
+        with closing(self._open().stream(frames, owned=files is not None)) as outcomes:
             for outcome in outcomes:
                 if isinstance(outcome, Result):
                     yield outcome if pictures else replace(outcome, picture=None)
@@ -107,7 +131,8 @@ def _picture(image: Image) -> Picture:
 
 def _frame(item: Image | Frame, index: int, kept: bool) -> Frame:
     frame = item if isinstance(item, Frame) else Frame(_picture(item), index=index)
-    if kept and isinstance(frame.picture, Picture):  # the caller may fill its buffer again
+    if kept and isinstance(frame.picture, Picture) and not frame.picture.on_gpu:
+        # The caller may fill its buffer again.
         planes = tuple(plane.copy() for plane in frame.picture.planes)
         return replace(frame, picture=replace(frame.picture, planes=planes))
     return frame

@@ -17,7 +17,7 @@ from hazehawk.errors import InputError
 from hazehawk.files import OutputGuard, atomic
 from hazehawk.frames import Result
 from hazehawk.images import write_png
-from hazehawk.picture import Pixels, Size, fit
+from hazehawk.picture import Pixels, Size, fit, fit_within
 from hazehawk.sources import Files, is_still
 
 if TYPE_CHECKING:
@@ -76,8 +76,8 @@ class VideoWriter(ExitStack):
         self._shown_s = _STILL_S if result.is_still else self._step / _TICKS_PER_S
         frame_wh = result.width, result.height
         room = self._size_wh = self._size_wh or fit(frame_wh, min(MAX_VIDEO_SIDE, max(frame_wh)))
-        zoom = min(room[0] / result.width, room[1] / result.height)
-        self.write(annotated(result, fit(frame_wh, int(zoom * max(frame_wh) + 1e-6))), self._last_s)
+        shown = fit_within(fit(frame_wh, max(room)), room)
+        self.write(annotated(result, shown), self._last_s)
 
     def write(self, image_bgr: Pixels, time_s: float) -> None:
         import av

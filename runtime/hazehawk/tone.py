@@ -73,6 +73,7 @@ class Correction:
 
     tone: Tone
     weights: dict[str, float]
+    finite: bool = True
 
     @property
     def stages(self) -> tuple[str, ...]:
@@ -108,6 +109,8 @@ class Smoother:
         if held and not cut and 0 <= elapsed_s < _REFRESH_S:
             return held
         fresh = estimate(image)
+        if not fresh.finite:
+            return fresh
         if held and not cut:
             share = follow_share(elapsed_s)
             weights = {k: w + (fresh.weights[k] - w) * share for k, w in held.weights.items()}

@@ -93,6 +93,13 @@ class ToneConfig:
     width: int = 48
 
 
+class Mean(nn.Module):
+    """Over the picture. Channels-last, AdaptiveAvgPool2d exports with a needless gather."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features.mean(dim=(2, 3), keepdim=True)
+
+
 class ToneNet(nn.Module):
     """From a thumbnail to coarse gain and offset maps, and the logit that it needs them."""
 
@@ -105,7 +112,7 @@ class ToneNet(nn.Module):
             torch.zeros(1, width, THUMBNAIL_WH[1] // 8, THUMBNAIL_WH[0] // 8)
         )
         self.scene = nn.Sequential(
-            conv(width, 64, 2), conv(64, 64, 2), nn.AdaptiveAvgPool2d(1), conv(64, 64, kernel=1)
+            conv(width, 64, 2), conv(64, 64, 2), Mean(), conv(64, 64, kernel=1)
         )
         self.context, self.gate = nn.Conv2d(64, width, 1), nn.Conv2d(64, 1, 1)
         self.fuse = nn.Sequential(conv(width, width), conv(width, 32))

@@ -1,0 +1,232 @@
+"""One frame's buffers, CUDA graphs and events, and its way across the streams."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+
+from hazehawk.boxes import to_frame
+from hazehawk.cuda import layout
+from hazehawk.cuda.device import Device, GpuBackend, HalfTensor, Handle, Memory, Work
+from hazehawk.cuda.inputs import Inbox, PinnedBuffers
+from hazehawk.frames import Frame, Result
+from hazehawk.picture import ColourMatrix, Picture, Size, yuv_to_bgr
+from hazehawk.plan import Plan
+from hazehawk.tone import THUMBNAIL_WH, Correction, Tone
+
+_THREADS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Streams:
+    """A video's history is touched only on `illumination`, which keeps its frames in order."""
+
+    upload: Handle
+    dehaze: Handle
+    illumination: Handle
+    detect: Handle
+    download: Handle
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    name: str
+    stream: Handle
+    replay: Work
+    done: Handle
+
+
+class Slot:
+    """It belongs to one frame from `submit` until `collect` returns; nothing in it is shared."""
+
+    def __init__(
+        self,
+        device: Device,
+        backend: GpuBackend,
+        plan: Plan,
+        input_wh: Size,
+        streams: Streams,
+        pinned: PinnedBuffers,
+    ) -> None:
+        self._device, self._plan, self._upload = device, plan, streams.upload
+        self._inbox = Inbox(device, pinned)
+        report = layout.report(plan.selection.max_det)
+        self._job_host, self._job = device.pin(layout.JOB.size), device.allocate(layout.JOB.size)
+        self._report_host, self._report = (
+            device.pin(report.itemsize),
+            device.allocate(report.itemsize),
+        )
+        self._job_bytes = memoryview(np.asarray(self._job_host.host))  # type: ignore[arg-type]
+        view = np.asarray(self._report_host.host).view(report)
+        self._head = np.asarray(self._report_host.host)[:8].view(np.int32)
+        self._correction = [view["correction"][name][0] for name in ("gain", "offset", "weights")]
+        self._found = [view["found"][name][0] for name in ("box", "logit", "class_id")]
+        self._uploaded = device.event()
+        self._rules = self._constant(layout.rules(plan, input_wh))
+
+        works = self._works(backend, input_wh, streams)
+        # Libraries choose algorithms and allocate in a first run, which a capture cannot hold.
+        self.steps = [Step(name, stream, work, device.event()) for name, stream, work in works]
+        self.submit(Frame(Picture.from_array(np.zeros((2, 2, 3), np.uint8))), input_wh, None, 1)
+        self.wait()
+        self.steps = [
+            Step(step.name, step.stream, backend.capture(step.stream, step.replay), step.done)
+            for step in self.steps
+        ]
+
+    def submit(
+        self, frame: Frame, content_wh: Size, history: Memory | None, follow_share: float
+    ) -> None:
+        device, picture = self._device, frame.read()
+        self._content_wh = content_wh
+        colours = _colours(picture.matrix if len(picture.planes) > 1 else None, picture.full_range)
+        channels = self._inbox.receive(picture, self._upload)
+        layout.JOB.pack_into(
+            self._job_bytes,
+            0,
+            *channels,
+            *colours,
+            *content_wh,
+            history.pointer if history else 0,
+            follow_share,
+        )
+        device.copy(self._job.pointer, self._job_host.pointer, layout.JOB.size, self._upload)
+        device.record(self._uploaded, self._upload)
+        before = self._uploaded
+        for step in self.steps:
+            device.wait(step.stream, before)
+            step.replay()
+            device.record(before := step.done, step.stream)
+
+    def is_done(self) -> bool:
+        return self._device.is_done(self.steps[-1].done)
+
+    def wait(self) -> None:
+        self._device.finish(self.steps[-1].done)
+
+    def collect(self, frame: Frame) -> Result:
+        self.wait()
+        plan, picture = self._plan, frame.read()
+        count, non_finite = self._head.tolist()
+        boxes, logits, class_ids = (column[:count] for column in self._found)
+        found = to_frame(
+            boxes, logits, class_ids, plan.selection.classes, self._content_wh, picture.size_wh
+        )
+        gain, offset, weights = self._correction
+        named = {
+            str(stage.name): w for stage, w in zip(plan.enhancers, weights.tolist(), strict=False)
+        }
+        correction = Correction(Tone(gain.copy(), offset.copy()), named)
+        return Result.of(frame, picture, found, correction, finite=not non_finite)
+
+    def _works(
+        self, backend: GpuBackend, input_wh: Size, streams: Streams
+    ) -> list[tuple[str, Handle, Work]]:
+        device, plan = self._device, self._plan
+        job, rules, report = self._job, self._rules, self._report
+        queues: dict[str, list[Work]] = {
+            name: [] for name in ("dehaze", "illumination", "detect", "download")
+        }
+
+        def kernel(
+            on: str, name: str, blocks: int, threads: int, *arguments: Memory | None
+        ) -> None:
+            queues[on].append(
+                partial(device.launch, name, blocks, threads, arguments, getattr(streams, on))
+            )
+
+        if plan.enhancers:
+            seen = raw = HalfTensor.on(device, layout.THUMBNAIL_SHAPE)
+            pixels = THUMBNAIL_WH[0] * THUMBNAIL_WH[1]
+            kernel(plan.enhancers[0].name, "thumbnail", pixels, 64, job, raw.memory)
+            maps: list[Memory | None] = []
+            for stage in plan.enhancers:
+                if maps:
+                    seen = HalfTensor.on(device, layout.THUMBNAIL_SHAPE)
+                    kernel(
+                        stage.name,
+                        "retouch",
+                        3 * pixels // _THREADS,
+                        _THREADS,
+                        rules,
+                        raw.memory,
+                        maps[0],
+                        seen.memory,
+                    )
+                output = HalfTensor.on(device, layout.MAPS_SHAPE)
+                queues[stage.name].append(
+                    backend.bind(stage, seen, output, getattr(streams, stage.name))
+                )
+                maps.append(output.memory)
+            kernel(
+                "illumination",
+                "compose",
+                1,
+                1024,
+                job,
+                rules,
+                raw.memory,
+                *[*maps, None][:2],
+                report,
+            )
+
+        image = HalfTensor.on(device, (1, input_wh[1], input_wh[0], 3))
+        grid = HalfTensor.on(device, layout.grid_shape(plan, input_wh))
+        scratch = device.allocate(layout.scratch_bytes(grid.memory.size // 2))
+        kernel(
+            "detect",
+            "prepare",
+            input_wh[0] * input_wh[1] // _THREADS,
+            _THREADS,
+            job,
+            rules,
+            report,
+            image.memory,
+        )
+        queues["detect"].append(backend.bind(plan.detector, image, grid, streams.detect))
+        kernel(
+            "download",
+            "threshold",
+            1 + grid.memory.size // 2 // _THREADS,
+            _THREADS,
+            rules,
+            grid.memory,
+            scratch,
+        )
+        kernel("download", "select_boxes", 1, 1024, job, rules, grid.memory, scratch, report)
+        queues["download"].append(
+            partial(
+                device.copy,
+                self._report_host.pointer,
+                report.pointer,
+                report.size,
+                streams.download,
+            )
+        )
+        return [
+            (name, getattr(streams, name), partial(_in_turn, works))
+            for name, works in queues.items()
+            if works
+        ]
+
+    def _constant(self, content: bytes) -> Memory:
+        device = self._device
+        staging, memory = device.pin(len(content)), device.allocate(len(content))
+        np.asarray(staging.host)[:] = np.frombuffer(content, np.uint8)
+        device.copy(memory.pointer, staging.pointer, memory.size, self._upload)
+        device.record(self._uploaded, self._upload)
+        device.finish(self._uploaded)
+        return memory
+
+
+def _in_turn(works: list[Work]) -> None:
+    for work in works:
+        work()
+
+
+@cache
+def _colours(matrix: ColourMatrix | None, full_range: bool) -> list[float]:
+    table = yuv_to_bgr(matrix, full_range) if matrix else np.eye(3, 4)
+    return [float(value) for value in table.flat]
