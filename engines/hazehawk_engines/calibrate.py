@@ -70,7 +70,7 @@ def calibrate(plan: Plan, source: Path) -> dict[StageName, Ranges]:
         return recorders[graph]
 
     cascade = CpuCascade(plan, open_runner, "fp32")
-    pictures = _pictures(source, 2 * plan.options.size)
+    pictures = sample_pictures(source, 2 * plan.options.size)
     for index, picture in enumerate(track(pictures, "Calibrating", None)):
         cascade.process(Frame(picture))
         clear = picture.bgr(fit(picture.size_wh, min(max(picture.size_wh), 2 * plan.options.size)))
@@ -79,7 +79,7 @@ def calibrate(plan: Plan, source: Path) -> dict[StageName, Ranges]:
     return {stage.name: recorders[stage.graphs["fp32"].read()].ranges() for stage in plan.stages}
 
 
-def _pictures(source: Path, long_side: int) -> Iterator[Picture]:
+def sample_pictures(source: Path, long_side: int) -> Iterator[Picture]:
     """An even sample of a file's, a folder's or a dataset's pictures."""
     paths = Files(source / "images" if (source / "images").is_dir() else source).files
     for path in paths[:: -(-len(paths) // MAX_FILES)]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from hazehawk.errors import InputError
 from hazehawk.files import OutputGuard
 from hazehawk.frames import Result
 from hazehawk.options import CHOICES, Options
+from hazehawk.picture import Size, check_size
 from hazehawk.pipeline import Pipeline
 from hazehawk.progress import track
 from hazehawk.sinks import PngFolder, VideoWriter, record_sink
@@ -41,6 +43,14 @@ _HELP = {
     "mode": (None, "One frame at a time, or several overlapped."),
     "engines": ("DIR", "TensorRT engines, if not $HAZEHAWK_ENGINES or the user's cache."),
 }
+
+
+def frame_size(text: str) -> Size:
+    """The type of a WxH option."""
+    if not (match := re.fullmatch(r"(\d{1,9})[xX](\d{1,9})", text.strip())):
+        raise click.BadParameter(f"{text!r} is not a size such as 1920x1080")
+    check_size(int(match[1]), int(match[2]), "a frame")
+    return int(match[1]), int(match[2])
 
 
 def pipeline_options(*names: str) -> Callable[[F], F]:

@@ -7,6 +7,7 @@ workers each correct and detect a frame of their own. For latency, all cores sha
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -70,7 +71,7 @@ class CpuCascade:
                     yield future.result()
 
     def correction(self, picture: Picture) -> Correction:
-        return self._estimate(picture.bgr(self._plan.content_wh(picture.size_wh)))
+        return self._estimate(Frame(picture), picture.bgr(self._plan.content_wh(picture.size_wh)))
 
     def buffer(self, size: int) -> Pixels:
         return np.zeros(size, np.uint8)
@@ -83,12 +84,14 @@ class CpuCascade:
         picture = frame.picture
         if not isinstance(picture, Picture):
             return lambda: self._begin(frame.loaded(), threads)()
+        start_ns = time.monotonic_ns()
         image = picture.bgr(self._plan.content_wh(picture.size_wh))
         if image is picture.planes[0]:
             image = image.copy()  # the source may fill its buffer again
+        frame.note("scale", start_ns)
         correction = None
         if frame.smoother and self._enhancers:
-            correction = frame.smoother.follow(image, frame.time_s, self._estimate)
+            correction = frame.smoother.follow(image, frame.time_s, partial(self._estimate, frame))
         return partial(self._finish, frame, picture, image, correction, threads)
 
     def _finish(
@@ -99,11 +102,12 @@ class CpuCascade:
         correction: Correction | None,
         threads: int,
     ) -> Result:
-        correction = correction or self._estimate(image)
+        correction = correction or self._estimate(frame, image)
         height, width = image.shape[:2]
         input_wh = self._plan.input_wh((width, height))
         slot = self._shelf.take((input_wh, threads))
         slot = slot or _Slot(self._open_runner(self._detector, input_wh, threads), input_wh)
+        clock_ns = time.monotonic_ns()
         content = slot.canvas[:height, :width]
         if correction.stages:
             tone = self._spread(correction.tone, (width, height))
@@ -111,17 +115,21 @@ class CpuCascade:
         else:
             content[:] = image
         slot.canvas[height:] = slot.canvas[:, width:] = PAD_LEVEL
+        clock_ns = frame.note("correct", clock_ns)
         grid = slot.runner(slot.canvas)
+        clock_ns = frame.note("detect", clock_ns)
         finite = correction.finite and bool(np.isfinite(grid).all())
         found = decode_grid(
             grid if finite else grid[:0], self._plan.selection, (width, height), picture.size_wh
         )
+        frame.note("boxes", clock_ns)
         self._shelf.put((input_wh, threads), slot)
         return Result.of(frame, picture, found, correction, finite=finite)
 
-    def _estimate(self, image: Pixels) -> Correction:
+    def _estimate(self, frame: Frame, image: Pixels) -> Correction:
         if not self._enhancers:
             return _UNTOUCHED
+        clock_ns = time.monotonic_ns()
         thumbnail = resize(image, THUMBNAIL_WH)
         tone, weights = IDENTITY, {}
         with self._enhancer_lock:
@@ -135,4 +143,5 @@ class CpuCascade:
                 weights[str(name)] = weight
                 if weight > 0:
                     tone = tone.then(IDENTITY.towards(Tone(maps[..., :3], maps[..., 3:6]), weight))
+                clock_ns = frame.note(name, clock_ns)
         return Correction(tone, weights)

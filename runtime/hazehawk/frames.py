@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from hazehawk.detections import Detections
 from hazehawk.errors import InputError
@@ -13,6 +14,13 @@ from hazehawk.picture import Picture, Pixels
 from hazehawk.tone import Correction, Smoother
 
 RECORD_VERSION = 1
+
+
+class Span(NamedTuple):
+    stage: str
+    lane: str  # the thread or CUDA stream
+    start_ns: int
+    end_ns: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +36,14 @@ class Frame:
     time_s: float = 0.0
     smoother: Smoother | None = None
     arrived_ns: int = field(default_factory=time.monotonic_ns)
+    spans: list[Span] | None = None  # given a list, the cascade notes each stage's time in it
+
+    def note(self, stage: str, start_ns: int) -> int:
+        """Note a stage that this thread has just finished. Returns the time."""
+        now_ns = time.monotonic_ns()
+        if self.spans is not None:
+            self.spans.append(Span(stage, threading.current_thread().name, start_ns, now_ns))
+        return now_ns
 
     def read(self) -> Picture:
         return self.picture if isinstance(self.picture, Picture) else self.picture()
@@ -36,7 +52,8 @@ class Frame:
         """The frame with its picture in memory. Latency counts from when it was."""
         if isinstance(self.picture, Picture):
             return self
-        return replace(self, picture=self.read(), arrived_ns=time.monotonic_ns())
+        start_ns, picture = time.monotonic_ns(), self.read()
+        return replace(self, picture=picture, arrived_ns=self.note("decode", start_ns))
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,8 +25,8 @@ class Bar:
         self._logged_s = time.monotonic()
         self._done = 0.0
 
-    def advance(self) -> None:
-        self.update(self._done + 1)
+    def advance(self, note: str = "") -> None:
+        self.update(self._done + 1, note)
 
     def update(self, done: float, note: str = "") -> None:
         self._done = done

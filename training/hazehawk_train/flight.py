@@ -58,6 +58,9 @@ class Detector(nn.Module):
         )
         self.reduce32, self.merge16 = conv(widths[4], widths[3], kernel=1), conv(widths[3], head)
         self.reduce16, self.merge8 = conv(head, widths[2], kernel=1), conv(widths[2], head)
+        self.dropout = nn.Dropout2d(
+            0.15
+        )  # the deep levels would learn the training scenes by heart
         self.logit_channels = 4 * len(config.classes)
         self.widen = conv(head, 2 * head, kernel=1)  # four cells share a position's features
         self.head = nn.Conv2d(2 * head, self.logit_channels + 16, 1)
@@ -72,6 +75,7 @@ class Detector(nn.Module):
         at8 = self.levels[0](self.stem(images))
         at16 = self.levels[1](at8)
         at32 = self.levels[2](at16)
+        at32, at16 = self.dropout(at32), self.dropout(at16)
         at16 = self.merge16(at16 + F.interpolate(self.reduce32(at32), scale_factor=2.0))
         at8 = self.merge8(at8 + F.interpolate(self.reduce16(at16), scale_factor=2.0))
         grid: Tensor = self.head(self.widen(at8))

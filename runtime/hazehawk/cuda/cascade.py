@@ -9,7 +9,7 @@ import itertools
 import threading
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -71,22 +71,26 @@ class CudaCascade:
         self, frames: Iterable[Frame], *, owned: bool
     ) -> Generator[Result | InputError, None, None]:
         flying: deque[_InFlight] = deque()
+
+        def landed(keep: int) -> Iterator[Result]:
+            while len(flying) > keep or (flying and self._is_done(flying[0])):
+                yield self._collect(flying.popleft())
+
         try:
             with closing(_loaded(frames, ahead=owned and self._depth > 1)) as loaded:
                 for frame in loaded:
                     if isinstance(frame, InputError):
-                        while flying:
-                            yield self._collect(flying.popleft())
+                        yield from landed(0)
                         yield frame
-                        continue
-                    flying.append(self._submit(frame, self._depth - len(flying)))
-                    while len(flying) >= self._depth or (flying and self._is_done(flying[0])):
-                        yield self._collect(flying.popleft())
-            while flying:
-                yield self._collect(flying.popleft())
+                    else:
+                        flying.append(self._submit(frame, self._depth - len(flying)))
+                        yield from landed(self._depth - 1)
+            yield from landed(0)
+        except Exception:
+            yield from landed(0)  # a source's failure costs none of the frames before it
+            raise
         finally:
-            while flying:
-                self._collect(flying.popleft())
+            deque(landed(0), maxlen=0)  # an abandoned frame's buffers are in use until it is done
 
     def correction(self, picture: Picture) -> Correction:
         return self.process(Frame(picture)).correction

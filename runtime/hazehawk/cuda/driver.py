@@ -33,9 +33,7 @@ def compile_kernels(capability: int) -> bytes:
     try:
         program = checked(nvrtc.nvrtcCreateProgram(KERNELS.read_bytes(), b"kernels.cu", 0, [], []))
     except RuntimeError as error:
-        raise SetupError(
-            f"NVRTC does not load ({type(error).__name__}); run hazehawk doctor"
-        ) from None
+        raise SetupError(f"NVRTC is missing ({type(error).__name__})") from None
     try:
         if nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture=sm_{capability}".encode()])[
             0
@@ -67,7 +65,9 @@ class CudaDevice:
             checked(cu.cuInit(0))
             device = checked(cu.cuDeviceGet(0))
         except RuntimeError:
-            raise SetupError("no NVIDIA GPU or driver was found; run hazehawk doctor") from None
+            raise SetupError(
+                "no NVIDIA GPU was found; install its driver, and check that nvidia-smi lists it"
+            ) from None
         self.name: str = checked(cu.cuDeviceGetName(128, device)).partition(b"\0")[0].decode()
         major, minor, integrated = (
             checked(cu.cuDeviceGetAttribute(attribute, device))

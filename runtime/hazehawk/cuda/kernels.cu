@@ -37,6 +37,7 @@ INLINE Half narrow(float f) { return (Half)f; }
 INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
 INLINE int atomicAdd(int* at, int amount) { *at += amount; return *at - amount; }
+INLINE void atomicOr(unsigned* at, unsigned bits) { *at |= bits; }
 INLINE unsigned __float_as_uint(float f) { unsigned u; memcpy(&u, &f, 4); return u; }
 #endif
 
@@ -72,7 +73,7 @@ struct Rules {
   int input_w, input_h, class_count, max_det, force_on;
   float pad_level, gate_opens, gate_full, min_weight, cut_ratio;
   float cell_px, side_px, max_log_side, min_side_px, nms_iou;
-  float min_logits[1];  // class_count of them
+  // Then comes a float for each class: the lowest logit to report.
 };
 
 struct Found {
@@ -84,13 +85,13 @@ struct Found {
 struct Report {
   int count, non_finite;
   Correction correction;
-  Found found[1];  // max_det of them
+  // Then come max_det of Found.
 };
 
 struct Scratch {
   int passed, non_finite;  // zero between frames
   Found sorted[MAX_CANDIDATES];
-  Key keys[1];  // one for every logit
+  // Then comes a Key for every logit.
 };
 
 // ---- Scaling: what picture.resize does, one pixel at a time ----
@@ -112,10 +113,11 @@ INLINE int halvings(int from_w, int from_h, int to_w, int to_h) {
   return count;
 }
 
-// Where the box of source pixels behind pixel `at` of the halved picture starts.
-INLINE int box_start(int at, int length, int halved) {
-  int box = 1 << halved;
-  return min(max((int)((at + 0.5f) * length / (length >> halved) - 0.5f * box + 0.5f), 0), length - box);
+// Where the box of source pixels behind pixel `at` of the halved picture starts. It lies between
+// two pixels if the length was odd at any halving.
+INLINE float box_start(int at, int length, int halved) {
+  int box = 1 << halved, spare = length & (box - 1);
+  return fminf(at * box + (at + 0.5f) * spare / (length >> halved), length - box);
 }
 
 INLINE float to_level(float value) { return rintf(fminf(fmaxf(value, 0.f), 255.f)); }
@@ -127,12 +129,16 @@ INLINE float scaled(const Channel& c, int x, int y, int to_w, int to_h) {
   for (int tap = 0; tap < 4; ++tap) {
     float weight = (tap & 1 ? across.share : 1 - across.share) * (tap & 2 ? down.share : 1 - down.share);
     if (weight == 0) continue;
-    const unsigned char* corner = c.origin
-        + box_start(tap & 2 ? down.high : down.low, c.height, halved) * c.pitch
-        + box_start(tap & 1 ? across.high : across.low, c.width, halved) * c.step;
-    int sum = 0;
-    for (int row = 0; row < box; ++row)
-      for (int column = 0; column < box; ++column) sum += corner[row * c.pitch + column * c.step];
+    float left = box_start(tap & 1 ? across.high : across.low, c.width, halved);
+    float top = box_start(tap & 2 ? down.high : down.low, c.height, halved);
+    const unsigned char* corner = c.origin + (int)top * c.pitch + (int)left * c.step;
+    float past_x = left - (int)left, past_y = top - (int)top, sum = 0;
+    for (int row = 0; row < box + (past_y > 0); ++row) {
+      const unsigned char* line = corner + row * c.pitch;
+      float across_box = past_x > 0 ? past_x * (line[box * c.step] - line[0]) : 0;
+      for (int column = 0; column < box; ++column) across_box += line[column * c.step];
+      sum += across_box * (row == 0 ? 1 - past_y : row == box ? past_y : 1);
+    }
     total += weight * sum;
   }
   return floorf(total / (box * box) + 0.5f);
@@ -160,9 +166,10 @@ KERNEL thumbnail(const Job* job, Half* out) {
     IN_BLOCK(i, 4 * box * box) {
       int column = i & (2 * box - 1), row = i >> (halved + 1);
       bool right = column >= box, below = row >= box;
+      int left = (int)rintf(box_start(right ? across.high : across.low, w, halved));
+      int top = (int)rintf(box_start(below ? down.high : down.low, h, halved));
       float bgr[3];
-      content_pixel(*job, box_start(right ? across.high : across.low, w, halved) + (column & (box - 1)),
-                    box_start(below ? down.high : down.low, h, halved) + (row & (box - 1)), bgr);
+      content_pixel(*job, left + (column & (box - 1)), top + (row & (box - 1)), bgr);
       float weight = (right ? across.share : 1 - across.share) * (below ? down.share : 1 - down.share);
       // Fixed point: a sum of floats would depend on the order of the threads.
       for (int c = 0; c < 3; ++c) atomicAdd(&sums[c], (int)(bgr[c] * weight * 65536 / (box * box)));
@@ -281,10 +288,10 @@ KERNEL threshold(const Rules* rules, const Half* grid, Scratch* scratch) {
     int channel = i % channels;
     if (!isfinite(value)) {
       atomicAdd(&scratch->non_finite, 1);
-    } else if (channel < logits && value >= rules->min_logits[channel % rules->class_count]) {
+    } else if (channel < logits && value >= ((const float*)(rules + 1))[channel % rules->class_count]) {
       unsigned bits = __float_as_uint(value + 0.f);
       bits = bits >> 31 ? ~bits : bits | 0x80000000u;
-      scratch->keys[atomicAdd(&scratch->passed, 1)] = (Key)bits << 32 | ~(unsigned)i;
+      ((Key*)(scratch + 1))[atomicAdd(&scratch->passed, 1)] = (Key)bits << 32 | ~(unsigned)i;
     }
   }
 }
@@ -313,8 +320,10 @@ INLINE bool rivals(const Found& a, const Found& b, float iou) {
 KERNEL select_boxes(const Job* job, const Rules* rules, const Half* grid, Scratch* scratch, Report* report) {
   enum { OPEN, KEPT, DROPPED };
   SHARED Key keys[MAX_CANDIDATES];
-  SHARED unsigned char state[MAX_CANDIDATES], blocked[MAX_CANDIDATES], beaten[MAX_CANDIDATES];
+  SHARED unsigned char state[MAX_CANDIDATES];
+  SHARED unsigned met[MAX_CANDIDATES / 16];  // per box, a bit each for an OPEN and a KEPT rival
   SHARED int tally;
+  const Key* listed = (const Key*)(scratch + 1);
   int passed = scratch->passed, n = min(passed, (int)MAX_CANDIDATES);
 
   Key lowest = 0;  // of too many keys, found bit by bit: the lowest that is still among the best
@@ -322,7 +331,7 @@ KERNEL select_boxes(const Job* job, const Rules* rules, const Half* grid, Scratc
     if (THREAD == 0) tally = 0;
     BARRIER();
     int mine = 0;
-    IN_BLOCK(i, passed) mine += scratch->keys[i] >= (lowest | 1ull << bit);
+    IN_BLOCK(i, passed) mine += listed[i] >= (lowest | 1ull << bit);
     atomicAdd(&tally, mine);
     BARRIER();
     if (tally >= n) lowest |= 1ull << bit;
@@ -330,7 +339,7 @@ KERNEL select_boxes(const Job* job, const Rules* rules, const Half* grid, Scratc
   }
   if (THREAD == 0) tally = 0;
   BARRIER();
-  IN_BLOCK(i, passed) if (scratch->keys[i] >= lowest) keys[atomicAdd(&tally, 1)] = scratch->keys[i];
+  IN_BLOCK(i, passed) if (listed[i] >= lowest) keys[atomicAdd(&tally, 1)] = listed[i];
   BARRIER();
 
   Found* sorted = scratch->sorted;
@@ -339,7 +348,6 @@ KERNEL select_boxes(const Job* job, const Rules* rules, const Half* grid, Scratc
     for (int j = 0; j < n; ++j) rank += keys[j] > keys[i];
     Found box = sorted[rank] = decode(job, rules, grid, keys[i]);
     state[rank] = fminf(box.x2 - box.x1, box.y2 - box.y1) >= rules->min_side_px ? OPEN : DROPPED;
-    blocked[rank] = beaten[rank] = 0;
   }
   BARRIER();
 
@@ -348,19 +356,21 @@ KERNEL select_boxes(const Job* job, const Rules* rules, const Half* grid, Scratc
   int team = min(THREADS, 32);
   for (int open = 1; open;) {
     if (THREAD == 0) tally = 0;
+    IN_BLOCK(word, (n + 15) / 16) met[word] = 0;
+    BARRIER();
     for (int i = THREAD / team; i < n; i += THREADS / team) {
       if (state[i] != OPEN) continue;
       Found box = sorted[i];
       for (int j = THREAD % team; j < i; j += team) {
         if (state[j] != DROPPED && rivals(box, sorted[j], rules->nms_iou)) {
-          (state[j] == KEPT ? beaten : blocked)[i] = 1;
+          atomicOr(&met[i / 16], 1u << (i % 16 * 2 + state[j]));
         }
       }
     }
     BARRIER();
     IN_BLOCK(i, n) if (state[i] == OPEN) {
-      state[i] = beaten[i] ? DROPPED : blocked[i] ? OPEN : KEPT;
-      blocked[i] = 0;
+      unsigned bits = met[i / 16] >> i % 16 * 2;
+      state[i] = bits >> KEPT & 1 ? DROPPED : bits >> OPEN & 1 ? OPEN : KEPT;
       if (state[i] == OPEN) atomicAdd(&tally, 1);
     }
     BARRIER();
@@ -371,7 +381,7 @@ KERNEL select_boxes(const Job* job, const Rules* rules, const Half* grid, Scratc
   IN_BLOCK(i, n) if (state[i] == KEPT) {
     int place = 0;
     for (int j = 0; j < i; ++j) place += state[j] == KEPT;
-    if (place < rules->max_det) report->found[place] = sorted[i], atomicAdd(&tally, 1);
+    if (place < rules->max_det) ((Found*)(report + 1))[place] = sorted[i], atomicAdd(&tally, 1);
   }
   BARRIER();
   if (THREAD == 0) {

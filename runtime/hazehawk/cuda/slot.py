@@ -11,6 +11,7 @@ from hazehawk.boxes import to_frame
 from hazehawk.cuda import layout
 from hazehawk.cuda.device import Device, GpuBackend, HalfTensor, Handle, Memory, Work
 from hazehawk.cuda.inputs import Inbox, PinnedBuffers
+from hazehawk.cuda.timer import Timer
 from hazehawk.frames import Frame, Result
 from hazehawk.picture import ColourMatrix, Picture, Size, yuv_to_bgr
 from hazehawk.plan import Plan
@@ -51,7 +52,7 @@ class Slot:
         pinned: PinnedBuffers,
     ) -> None:
         self._device, self._plan, self._upload = device, plan, streams.upload
-        self._inbox = Inbox(device, pinned)
+        self._inbox, self._timer = Inbox(device, pinned), Timer(device)
         report = layout.report(plan.selection.max_det)
         self._job_host, self._job = device.pin(layout.JOB.size), device.allocate(layout.JOB.size)
         self._report_host, self._report = (
@@ -82,22 +83,19 @@ class Slot:
         device, picture = self._device, frame.read()
         self._content_wh = content_wh
         colours = _colours(picture.matrix if len(picture.planes) > 1 else None, picture.full_range)
+        mark = self._timer.begin(wanted=frame.spans is not None)
+        mark(self._upload)
         channels = self._inbox.receive(picture, self._upload)
-        layout.JOB.pack_into(
-            self._job_bytes,
-            0,
-            *channels,
-            *colours,
-            *content_wh,
-            history.pointer if history else 0,
-            follow_share,
-        )
+        following = history.pointer if history else 0, follow_share
+        layout.JOB.pack_into(self._job_bytes, 0, *channels, *colours, *content_wh, *following)
         device.copy(self._job.pointer, self._job_host.pointer, layout.JOB.size, self._upload)
-        device.record(self._uploaded, self._upload)
-        before = self._uploaded
+        mark(self._upload)
+        device.record(before := self._uploaded, self._upload)
         for step in self.steps:
             device.wait(step.stream, before)
+            mark(step.stream)
             step.replay()
+            mark(step.stream)
             device.record(before := step.done, step.stream)
 
     def is_done(self) -> bool:
@@ -109,6 +107,8 @@ class Slot:
     def collect(self, frame: Frame) -> Result:
         self.wait()
         plan, picture = self._plan, frame.read()
+        if frame.spans is not None:
+            frame.spans.extend(self._timer.spans(["upload", *(step.name for step in self.steps)]))
         count, non_finite = self._head.tolist()
         boxes, logits, class_ids = (column[:count] for column in self._found)
         found = to_frame(

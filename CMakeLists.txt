@@ -1,0 +1,33 @@
+# Checks that the kernels compile for every target GPU, and builds them for the host so that the
+# tests can run their arithmetic without one. Installing hazehawk needs none of this.
+cmake_minimum_required(VERSION 3.22)
+project(hazehawk LANGUAGES CXX)
+
+set(KERNELS ${PROJECT_SOURCE_DIR}/runtime/hazehawk/cuda/kernels.cu)
+
+add_custom_command(
+  OUTPUT kernels_host.cpp
+  COMMAND ${CMAKE_COMMAND} -E copy ${KERNELS} kernels_host.cpp
+  DEPENDS ${KERNELS})
+add_library(hazehawk_host_kernels SHARED kernels_host.cpp)
+target_compile_features(hazehawk_host_kernels PRIVATE cxx_std_17)
+target_compile_options(hazehawk_host_kernels PRIVATE -O2 -Wall -Wextra -Werror)
+
+find_program(NVCC nvcc HINTS /usr/local/cuda/bin)
+if(NOT NVCC)
+  message(STATUS "No nvcc: building the host kernels only")
+  return()
+endif()
+execute_process(COMMAND ${NVCC} --list-gpu-code OUTPUT_VARIABLE KNOWN_GPUS)
+set(TARGET_GPUS sm_87 sm_89 sm_90) # Orin, RTX 4090, H100
+if(KNOWN_GPUS MATCHES "sm_110")
+  list(APPEND TARGET_GPUS sm_110) # Thor
+endif()
+foreach(gpu IN LISTS TARGET_GPUS)
+  add_custom_command(
+    OUTPUT kernels.${gpu}.cubin
+    COMMAND ${NVCC} --cubin -arch=${gpu} --Werror all-warnings -o kernels.${gpu}.cubin ${KERNELS}
+    DEPENDS ${KERNELS})
+  list(APPEND CUBINS kernels.${gpu}.cubin)
+endforeach()
+add_custom_target(cubins ALL DEPENDS ${CUBINS})

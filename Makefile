@@ -1,0 +1,30 @@
+PYTHON ?= python3
+SOURCES := runtime:data:training:engines:export:benchmarks
+
+.PHONY: demo test lint gpu-check
+
+demo: .venv/.base
+	.venv/bin/hazehawk demo
+
+test: .venv/.dev
+	.venv/bin/pytest -q -n 2 --dist loadfile
+
+lint: .venv/.dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+# Installs nothing, so it runs offline, with whichever Python has a GPU backend.
+gpu-check:
+	PYTHONPATH=$(SOURCES):$$PYTHONPATH $(PYTHON) -m hazehawk_bench.gpu_check $(ARGS)
+
+.venv/bin/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | .venv/bin/python
+	.venv/bin/pip install -q -e .
+	touch $@
+
+.venv/.dev: pyproject.toml | .venv/bin/python
+	.venv/bin/pip install -q -e '.[dev]' 'torch==2.13.0'
+	touch $@
