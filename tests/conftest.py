@@ -2,10 +2,10 @@ import ctypes
 import subprocess
 
 import pytest
-from support import ROOT
 
 import hazehawk
 from hazehawk_data.render import Flight
+from support import ROOT
 
 
 @pytest.fixture(autouse=True)

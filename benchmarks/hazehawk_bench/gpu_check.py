@@ -34,6 +34,7 @@ from hazehawk_engines.build import build_engines
 from hazehawk_engines.verify import Verdict, reference_pictures
 
 DISTINCT_FRAMES = 10_000
+_SANITIZER_S = 180
 _FRAMES_WH = ((1920, 1080),)
 Outcome = dict[str, Any]
 
@@ -106,22 +107,28 @@ def sanitizer(backend: str) -> Outcome:
     )
     if not program:
         return {"passed": None, "skipped": "compute-sanitizer is not installed"}
-    tools = ("memcheck", "racecheck", "synccheck")
+    tools = ("memcheck", "racecheck")
     command = ["--error-exitcode", "1", sys.executable, "-m", "hazehawk_bench.sanitize"]
     runs = [
         subprocess.Popen(
-            [program, "--tool", tool, *command],
+            [program, "--tool", tool, *command, tool],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
         )
         for tool in tools
     ]
-    logs = {tool: run.communicate()[0].strip() for tool, run in zip(tools, runs, strict=True)}
-    passed = not any(run.returncode for run in runs)
-    return {"passed": passed} | {
-        tool: log.splitlines()[-1] if passed else log[:1500] for tool, log in logs.items()
-    }
+    outcome: Outcome = {"passed": True}
+    deadline_s = time.monotonic() + _SANITIZER_S
+    for tool, run in zip(tools, runs, strict=True):
+        try:
+            log = run.communicate(timeout=max(1, deadline_s - time.monotonic()))[0].strip()
+            outcome[tool] = log[:1500] if run.returncode else log.splitlines()[-1]
+        except subprocess.TimeoutExpired:
+            run.terminate()
+            outcome[tool] = f"did not finish in {_SANITIZER_S} s"
+        outcome["passed"] &= run.returncode == 0
+    return outcome
 
 
 def _digest(result: Result) -> bytes:

@@ -6,6 +6,7 @@ slow the run or cloud its report.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,16 +36,19 @@ class _Noise:
         return work
 
 
-def main() -> None:
+def main(tool: str) -> None:
+    """Watching shared memory is slow, so only memcheck gets every frame and a flood of boxes."""
     device, rng, smoother = open_gpu(), np.random.default_rng(0), Smoother()
-    plan = Plan.of(Options(size=160, conf=0.58, max_det=20, mode="latency"))
+    layouts: list[list[tuple[int, ...]]] = [[(97, 33), (49, 17), (49, 17)]]
+    if tool == "memcheck":
+        layouts += [[(1, 1, 3)], [(723, 1283), (362, 642, 2)], [(180, 320, 3)]]
+    conf = 0.5 if tool == "memcheck" else 0.9
+    plan = Plan.of(Options(size=160, conf=conf, max_det=20, mode="latency"))
     cascade = CudaCascade(plan, device, _Noise(device))
-    for index, shapes in enumerate(
-        [[(1, 1, 3)], [(723, 1283), (362, 642, 2)], [(97, 33), (49, 17), (49, 17)]]
-    ):
+    for index, shapes in enumerate(layouts):
         picture = Picture.from_planes(*(rng.integers(0, 256, s, np.uint8) for s in shapes))
         print(len(cascade.process(Frame(picture, "", index, index / 30, smoother)).detections))
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

@@ -43,7 +43,7 @@ def evaluate_detection(
         results = pipeline.stream(frames, pictures=condition is not None)
         for result in track(results, "Evaluating", len(dataset.samples)):
             sample = dataset.samples[result.frame]
-            outcomes.append(_in_classes(result.detections, sample, dataset.classes, classes))
+            outcomes.append(in_classes(result.detections, sample, dataset.classes, classes))
             enhanced += bool(result.enhanced)
             if result.picture:
                 reference = references.pop(result.frame)
@@ -69,7 +69,7 @@ def evaluate_pairs(pairs: list[tuple[Path, Path]], **options: Any) -> dict[str, 
     return _about(pipeline, len(pairs)) | _mean_fidelity(fidelity)
 
 
-def _in_classes(
+def in_classes(
     found: Detections, sample: Sample, sample_classes: tuple[str, ...], classes: tuple[str, ...]
 ) -> tuple[Detections, Sample]:
     """Both with only `classes`, matched by name, and with ids that index them."""

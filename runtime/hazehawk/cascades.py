@@ -51,8 +51,7 @@ def open_cascade(plan: Plan) -> tuple[Cascade, str, Precision]:
     backend, asked = plan.options.backend, plan.options.precision
     backend = default_backend(asked) if backend == "auto" else backend
     if backend in CPU_BACKENDS:
-        best: Precision = "int8" if "int8" in plan.detector.graphs else "fp32"
-        precision = best if asked == "auto" else asked
+        backend, precision = cpu_choice(plan)
         return CpuCascade(plan, cpu_runner(backend), precision), backend, precision
     if asked not in _gpu_precisions(backend):
         raise InputError(f"{backend} does not run {asked}; use fp16 or another --backend")
@@ -72,6 +71,15 @@ def default_backend(precision: str = "auto") -> str:
 
 def default_cpu_backend() -> str:
     return "openvino" if importlib.util.find_spec("openvino") else "onnxruntime"
+
+
+def cpu_choice(plan: Plan) -> tuple[str, Precision]:
+    backend, asked = plan.options.backend, plan.options.precision
+    best: Precision = "int8" if "int8" in plan.detector.graphs else "fp32"
+    return (
+        backend if backend in CPU_BACKENDS else default_cpu_backend(),
+        best if asked == "auto" else asked,
+    )
 
 
 def open_gpu() -> CudaDevice:

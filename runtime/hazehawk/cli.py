@@ -17,7 +17,7 @@ _GROUP = "hazehawk.commands"
 _EXTRAS = {
     "torch": "train",
     "safetensors": "train",
-    "matplotlib": "train",
+    "matplotlib": "report",
     "onnxscript": "train",
     "onnx": "engines",
     "cuda": "cuda",

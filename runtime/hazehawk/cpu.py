@@ -23,7 +23,7 @@ from hazehawk.frames import Frame, Result
 from hazehawk.overlap import Shelf, read_ahead, usable_cores
 from hazehawk.picture import Picture, Pixels, Size, resize
 from hazehawk.plan import Plan
-from hazehawk.tone import IDENTITY, PAD_LEVEL, THUMBNAIL_WH, Correction, Tone, gate_weight
+from hazehawk.tone import IDENTITY, PAD_LEVEL, THUMBNAIL_WH, ByteTone, Correction, Tone, gate_weight
 
 _SHAPES_KEPT = 4
 _UNTOUCHED = Correction(IDENTITY, {})
@@ -35,7 +35,6 @@ class _Slot:
     def __init__(self, runner: Runner, input_wh: Size) -> None:
         self.runner = runner
         self.canvas = np.empty((input_wh[1], input_wh[0], 3), np.uint8)
-        self.scratch = np.empty(self.canvas.shape, np.float32)
 
 
 class CpuCascade:
@@ -52,7 +51,7 @@ class CpuCascade:
         }
         self._enhancer_lock = threading.Lock()
         self._shelf: Shelf[tuple[Size, int], _Slot] = Shelf(_SHAPES_KEPT * self._cores)
-        self._spread = lru_cache(maxsize=2)(Tone.spread)
+        self._spread = lru_cache(maxsize=2)(ByteTone)
 
     def process(self, frame: Frame) -> Result:
         return self._begin(frame, self._cores)()
@@ -110,8 +109,7 @@ class CpuCascade:
         clock_ns = time.monotonic_ns()
         content = slot.canvas[:height, :width]
         if correction.stages:
-            tone = self._spread(correction.tone, (width, height))
-            tone.write(image, content, slot.scratch[:height, :width])
+            self._spread(correction.tone, (width, height)).write(image, content)
         else:
             content[:] = image
         slot.canvas[height:] = slot.canvas[:, width:] = PAD_LEVEL

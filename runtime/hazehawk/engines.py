@@ -47,11 +47,14 @@ class Engine:
         return f"{self.stage}-{self.precision}-{self.input_wh[0]}x{self.input_wh[1]}-{key}"
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "hazehawk")
+
+
 class EngineStore:
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
-        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         self.folder = Path(
-            folder or os.environ.get("HAZEHAWK_ENGINES") or f"{cache}/hazehawk/engines"
+            folder or os.environ.get("HAZEHAWK_ENGINES") or cache_folder() / "engines"
         )
 
     def all(self) -> list[Engine]:

@@ -14,7 +14,7 @@ from hazehawk.picture import Floats, Pixels, Size
 
 THUMBNAIL_WH = (96, 64)
 PAD_LEVEL = 114
-_BAND_PIXELS = 1 << 20  # a large picture is corrected in bands, to bound memory
+_BAND_PIXELS = 1 << 16  # a large picture is corrected in bands, to bound memory
 
 GATE_OPENS, GATE_FULL = 0.0, 1.0  # the gate logits between which `auto` blends a stage in
 MIN_WEIGHT = 0.01  # below this a stage is off, and leaves the pixels exactly as they were
@@ -45,11 +45,6 @@ class Tone:
         gain, offset = (cast(Floats, cv2.resize(m, size_wh)) for m in (self.gain, self.offset))
         return Tone(gain, offset)
 
-    def write(self, image: Pixels, out: Pixels, scratch: Floats | None = None) -> None:
-        """Correct `image` into `out`. The grid must be spread to their size."""
-        scaled = cv2.multiply(image, self.gain, scratch, dtype=cv2.CV_32F)
-        cv2.add(scaled, self.offset, out, dtype=cv2.CV_8U)
-
     def apply(self, image: Pixels) -> Pixels:
         """A corrected copy of an image of any size."""
         height, width = image.shape[:2]
@@ -59,8 +54,33 @@ class Tone:
         for top in range(0, height, step):
             rows = slice(top, top + step)
             band = Tone(tall.gain[rows], tall.offset[rows])
-            band.spread((width, len(band.gain))).write(image[rows], out[rows])
+            band = band.spread((width, len(band.gain)))
+            scaled = cv2.multiply(image[rows], band.gain, dtype=cv2.CV_32F)
+            cv2.add(scaled, band.offset, out[rows], dtype=cv2.CV_8U)
         return out
+
+
+class ByteTone:
+    """A tone spread to one size as bytes, `(pixel - black) * gain + lift`, for the detector's input.
+
+    It costs a third of what floats do, which do not fit a core's cache. Its steps of a level or
+    two mean nothing to the detector but would show in a picture; pictures use `Tone.apply`.
+    """
+
+    def __init__(self, tone: Tone, size_wh: Size) -> None:
+        def spread(levels: Floats) -> Pixels:
+            return cast(Pixels, cv2.resize(np.rint(levels).clip(0, 255).astype(np.uint8), size_wh))
+
+        black = np.rint(-tone.offset / tone.gain).clip(0, 255)
+        lift = tone.offset.clip(min=0)
+        self._step = float(tone.gain.max()) / 255
+        self._gain, self._black = spread(tone.gain / self._step), spread(black)
+        self._lift = spread(lift) if lift.max() >= 1 else None
+
+    def write(self, image: Pixels, out: Pixels) -> None:
+        cv2.multiply(cv2.subtract(image, self._black, out), self._gain, out, self._step)
+        if self._lift is not None:
+            cv2.add(out, self._lift, out)
 
 
 _GRID = (THUMBNAIL_WH[1] // 8, THUMBNAIL_WH[0] // 8, 3)

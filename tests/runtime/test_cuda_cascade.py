@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 import cv2
 import numpy as np
 import pytest
-from simulated_gpu import Hazard, SimulatedBackend, SimulatedGpu
-from support import iou
 
 from hazehawk import Frame, InputError, Options, Picture, Pipeline, Smoother
 from hazehawk.cuda.cascade import RING, CudaCascade
 from hazehawk.picture import carve
 from hazehawk.plan import Plan
 from hazehawk_data.degrade import degrade
+from simulated_gpu import Hazard, SimulatedBackend, SimulatedGpu
+from support import iou
 
 
 @pytest.fixture
