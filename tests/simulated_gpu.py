@@ -39,6 +39,9 @@ class Stream:
     enqueued: int = 0
     finished: int = 0
 
+    def __int__(self):
+        return id(self)
+
 
 @dataclass(eq=False)
 class Event:

@@ -25,7 +25,7 @@ else:
 _EXPORTS: dict[str, dict[str, Any]] = {
     "onnx": {"format": "onnx"},
     "openvino": {"format": "openvino"},
-    "openvino-int8": {"format": "openvino", "int8": True},
+    "openvino-int8": {"format": "openvino", "quantize": 8},
 }
 
 
@@ -44,7 +44,7 @@ def export(job: subject.Job) -> str:
             shutil.copyfile(weights, local)
         path = str(local)
         if settings := _EXPORTS.get(job["format"]):
-            if settings.get("int8"):
+            if settings.get("quantize"):
                 data = {
                     "train": job["calibration"],
                     "val": job["calibration"],
@@ -61,7 +61,7 @@ def open_runner(job: subject.Job) -> tuple[subject.Runner, dict[str, Any]]:
     model = ultralytics.YOLO(export(job), task="detect")
     on_gpu = job["format"] == "cuda-fp16"
     settings = {"imgsz": job["shape_hw"], "verbose": False, "max_det": job["max_det"]}
-    settings |= {"device": 0, "half": True} if on_gpu else {"device": "cpu"}
+    settings |= {"device": 0, "quantize": 16} if on_gpu else {"device": "cpu"}
     stills = subject.arrays(job) if job["interface"] == "array" else []
 
     def run(limit: int, trace: bool) -> Iterator[subject.Timing]:

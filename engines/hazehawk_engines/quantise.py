@@ -15,6 +15,8 @@ Ranges = Mapping[str, tuple[float, float]]
 
 # Without VNNI, x86 sums two byte products in 16 bits. 2 * 255 * 64 fits; 2 * 255 * 127 saturates.
 CPU_WEIGHT_LIMIT = 63
+# Every byte still rounds to itself. At a scale of exactly 1, OpenVINO runs the layer in FP32.
+_PIXEL_RANGE = (0.0, 255.25)
 _GPU_MIN_CHANNELS = 16  # narrower inputs are padded for tensor cores and gain nothing
 
 
@@ -27,7 +29,8 @@ def activations(model: onnx.ModelProto) -> list[str]:
 
 def quantise_for_cpu(model: onnx.ModelProto, ranges: Ranges) -> onnx.ModelProto:
     """Unsigned activations, 7-bit weights and a byte input: exact on every CPU."""
-    rewrite = _Rewrite(model, ranges, "cpu")
+    first = next(node for node in model.graph.node if node.op_type == "Conv")
+    rewrite = _Rewrite(model, {**ranges, first.input[0]: _PIXEL_RANGE}, "cpu")
     (image,) = rewrite.model.graph.input
     image.type.tensor_type.elem_type = TensorProto.UINT8
     rewrite.nodes.append(helper.make_node("Cast", [image.name], ["pixels"], to=TensorProto.FLOAT))
@@ -60,6 +63,15 @@ def quantise_for_gpu(model: onnx.ModelProto, ranges: Ranges) -> onnx.ModelProto:
             node.input[:] = [rewrite.quantised.get(x, (x,))[0] for x in node.input]
         rewrite.nodes.append(node)
     return with_nodes(rewrite.model, rewrite.nodes)
+
+
+def _round_kernels(weights: Any) -> Any:
+    """Round so that each kernel's errors cancel: the pixels under a kernel are nearly equal."""
+    exact = weights.reshape(*weights.shape[:2], -1)
+    steps = np.rint(exact)
+    debt = np.rint((exact - steps).sum(axis=2, keepdims=True))
+    nearest_first = np.argsort(np.argsort((steps - exact) * np.sign(debt), axis=2), axis=2)
+    return (steps + np.sign(debt) * (nearest_first < np.abs(debt))).reshape(weights.shape)
 
 
 class _Rewrite:
@@ -96,9 +108,14 @@ class _Rewrite:
         weights = numpy_helper.to_array(self.weights[node.input[1]]).astype(np.float32)
         peaks = np.abs(weights).max(axis=(1, 2, 3))
         # A dead channel's tiny scale would overflow its bias, or vanish in FP16.
-        scales = np.maximum(peaks, 1e-3 * peaks.max()) / (CPU_WEIGHT_LIMIT if self._on_cpu else 127)
+        limit = CPU_WEIGHT_LIMIT if self._on_cpu else 127
+        scales = np.maximum(peaks, 1e-3 * peaks.max()) / limit
         scales = scales if self._on_cpu else np.maximum(scales, 2**-14).astype(np.float16)
-        steps = np.rint(weights / scales[:, None, None, None]).clip(-127, 127).astype(np.int8)
+        steps = (
+            _round_kernels(weights / scales[:, None, None, None])
+            .clip(-limit, limit)
+            .astype(np.int8)
+        )
         node.input[1] = self._dequantised(f"{node.output[0]}.weights", steps, scales)
         if self._on_cpu and len(node.input) > 2:
             scales = scales * np.float32(input_scale)

@@ -18,6 +18,8 @@ log = logging.getLogger("hazehawk")
 @click.option("--calibrate", type=PATH, metavar="FOLDER", help="Training images, for INT8.")
 def export(checkpoints: tuple[str, ...], out: Path, calibrate: Path | None) -> None:
     """Turn checkpoints into a bundle of ONNX graphs. Stages not given are flight's."""
+    import torch  # noqa: F401  # first, so that the extra named if it is missing is the whole one
+
     from hazehawk_export.bundles import export_bundle
 
     export_bundle(checkpoints, out, calibrate)

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hazehawk.detections import Detections
+from hazehawk.errors import SetupError
 from hazehawk.picture import Floats, Size
 
 CELL_PX = 4  # the unit of dx and dy
@@ -46,6 +47,10 @@ def decode_grid(grid: Floats, selection: Selection, content_wh: Size, frame_wh: 
     """Threshold, suppress and scale. The frame fills `content_wh` at the input's top left."""
     class_count = len(selection.classes)
     columns = grid.shape[1]
+    if grid.shape[2] != 4 * class_count + 16:
+        raise SetupError(
+            f"the bundle names {class_count} classes; its detector has {grid.shape[2] // 4 - 4}"
+        )
     positions = grid.reshape(-1, grid.shape[2])
     passed = np.flatnonzero(positions[:, : 4 * class_count] >= np.tile(selection.min_logits, 4))
     position, channel = np.divmod(passed, 4 * class_count)

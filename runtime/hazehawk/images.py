@@ -22,8 +22,8 @@ IMAGE_SUFFIXES = frozenset(
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
 _TRANSPOSING_ORIENTATIONS = (5, 6, 7, 8)
 
-# check_size holds the limit; Pillow starts to warn below it.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+# Pillow warns of sizes that check_size allows, and of damage that it then raises an error for.
+warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 def read_image(path: Path | zipfile.Path, long_side: int | None = None) -> Picture:

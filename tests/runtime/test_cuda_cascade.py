@@ -44,7 +44,7 @@ def essence(result):
 )
 def test_boxes_and_corrections_match_the_cpu_path(gpu, image, options):
     picture = Picture.from_array(degrade(cv2.resize(image, (1280, 720)), "haze") // 2)
-    result = gpu(size=640, conf=0.5, **options)[0].process(Frame(picture))
+    result = gpu(size=640, conf=0.3, **options)[0].process(Frame(picture))
     expected = Pipeline(backend="onnxruntime", precision="fp16", **options).process(picture)
     assert result.enhanced == expected.enhanced
     assert cv2.absdiff(result.image(), expected.image()).mean() < 1

@@ -26,6 +26,9 @@ _AMOUNT = click.FloatRange(0, 1e6, min_open=True)
 @click.option("--epochs", type=_AMOUNT, metavar="N", help="The budget, in epochs.")
 @click.option("--resume", is_flag=True, help="Go on with the run in --out.")
 @click.option("--init", metavar="NAME|CHECKPOINT", help="Fine-tune these weights.")
+@click.option(
+    "--rate", type=_AMOUNT, metavar="X", help="The peak learning rate, if not the recipe's."
+)
 @click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
 @click.option("--licence", default="that of its training data", help="Stored with the weights.")
 @seed_option
@@ -37,6 +40,7 @@ def train(
     epochs: float | None,
     resume: bool,
     init: str | None,
+    rate: float | None,
     device: str,
     licence: str,
     seed: int,
@@ -57,6 +61,7 @@ def train(
         init=init,
         device=device,
         seed=seed,
+        rate=rate,
         licence=licence,
     )
     for name, value in figures.items():

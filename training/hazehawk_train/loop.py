@@ -42,6 +42,7 @@ class Run:
     data: str  # a digest of the training images' names and the classes
     budget: Budget
     seed: int
+    rate: float | None = None  # the peak learning rate, if not the recipe's
     steps: int = 0
     samples: int = 0
     seconds: float = 0.0
@@ -82,7 +83,7 @@ def train(start: Checkpoint, task: Task, stepper: Stepper, run: Run, out: Path) 
     with progress_bar(f"Training {run.model}", total=1) as bar, deferred_interrupt() as stop:
         while (done := run.done(recipe.samples_per_epoch)) < 1 and not stop.is_set():
             blend = max(10 / (run.steps + 10) / 2, 1e-3) if run.steps else 1.0
-            losses = stepper.step(recipe.rate * rate_share(done), blend)
+            losses = stepper.step((run.rate or recipe.rate) * rate_share(done), blend)
             window.append(torch.stack(list(losses.values())))
             run.steps += 1
             run.samples += recipe.batch

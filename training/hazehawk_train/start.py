@@ -36,6 +36,7 @@ def train_model(
     init: str | None = None,
     device: str = "auto",
     seed: int = 0,
+    rate: float | None = None,
     licence: str = "that of its training data",
 ) -> dict[str, float]:
     """Train preset `name` into the folder `out`. Resuming keeps the run's budget by default."""
@@ -56,7 +57,7 @@ def train_model(
     else:
         if not resume:
             require_unused(out, "add --resume to go on with that run, or choose another --out")
-        run = Run(name, digest, budget or DEFAULT_BUDGET, seed)
+        run = Run(name, digest, budget or DEFAULT_BUDGET, seed, rate)
         torch.manual_seed(seed)
         start = _first_weights(name, training, init, licence)
     out.mkdir(parents=True, exist_ok=True)

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from hazehawk.cuda.device import Device, Handle, Memory
-from hazehawk.overlap import usable_cores
 from hazehawk.picture import Picture, Pixels, carve
 
 _LEGACY_STREAM = 1  # as `__cuda_array_interface__` and the driver both number it
-_MAX_COPIERS, _BYTES_PER_COPIER = 4, 1 << 20
-_COPIERS = ThreadPoolExecutor(_MAX_COPIERS - 1, "hazehawk-copier")
 _Plane = tuple[int, tuple[int, ...], tuple[int, ...]]  # pointer, shape, strides in bytes
 
 
@@ -86,7 +81,8 @@ class Inbox:
             assert self._staging.host is not None
             block = self._staging.host[:size]
             views = tuple(carve(block, [plane.shape for plane in views]))
-            _stage(views, picture.planes)
+            for view, plane in zip(views, picture.planes, strict=True):
+                np.copyto(view, plane)
         shift = 0
         if not device.integrated:
             if self._resident is None or self._resident.size < block.size:
@@ -95,21 +91,6 @@ class Inbox:
             device.copy(self._resident.pointer, start, block.size, stream)
             shift = self._resident.pointer - start
         return [(view.ctypes.data + shift, view.shape, view.strides) for view in views]
-
-
-def _stage(targets: Sequence[Pixels], sources: Sequence[Pixels]) -> None:
-    """Copy planes. One thread takes longer over a large frame than the GPU takes to detect in it."""
-    parts = min(usable_cores(), _MAX_COPIERS, 1 + sum(s.size for s in sources) // _BYTES_PER_COPIER)
-
-    def copy(part: int) -> None:
-        for target, source in zip(targets, sources, strict=True):
-            rows = slice(len(source) * part // parts, len(source) * (part + 1) // parts)
-            np.copyto(target[rows], source[rows])
-
-    others = [_COPIERS.submit(copy, part) for part in range(1, parts)]
-    copy(0)
-    for other in others:
-        other.result()
 
 
 def _packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

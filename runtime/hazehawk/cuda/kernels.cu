@@ -122,34 +122,26 @@ INLINE float box_start(int at, int length, int halved) {
 
 INLINE float to_level(float value) { return rintf(fminf(fmaxf(value, 0.f), 255.f)); }
 
-// With BOX known, and dividing the size, the loops unroll and their loads overlap. 0 is any box.
-template <int BOX>
-INLINE float scaled_by(const Channel c, int halved, int x, int y, int to_w, int to_h) {
-  int box = BOX ? BOX : 1 << halved;
+INLINE float scaled(const Channel& c, int x, int y, int to_w, int to_h) {
+  int halved = halvings(c.width, c.height, to_w, to_h), box = 1 << halved;
   Taps across = linear_taps(x, c.width >> halved, to_w), down = linear_taps(y, c.height >> halved, to_h);
   float total = 0;
   for (int tap = 0; tap < 4; ++tap) {
-    int column_at = tap & 1 ? across.high : across.low, row_at = tap & 2 ? down.high : down.low;
-    float left = BOX ? column_at * BOX : box_start(column_at, c.width, halved);
-    float top = BOX ? row_at * BOX : box_start(row_at, c.height, halved);
+    float weight = (tap & 1 ? across.share : 1 - across.share) * (tap & 2 ? down.share : 1 - down.share);
+    if (weight == 0) continue;
+    float left = box_start(tap & 1 ? across.high : across.low, c.width, halved);
+    float top = box_start(tap & 2 ? down.high : down.low, c.height, halved);
     const unsigned char* corner = c.origin + (int)top * c.pitch + (int)left * c.step;
-    float past_x = BOX ? 0 : left - (int)left, past_y = BOX ? 0 : top - (int)top, sum = 0;
+    float past_x = left - (int)left, past_y = top - (int)top, sum = 0;
     for (int row = 0; row < box + (past_y > 0); ++row) {
       const unsigned char* line = corner + row * c.pitch;
       float across_box = past_x > 0 ? past_x * (line[box * c.step] - line[0]) : 0;
       for (int column = 0; column < box; ++column) across_box += line[column * c.step];
       sum += across_box * (row == 0 ? 1 - past_y : row == box ? past_y : 1);
     }
-    total += (tap & 1 ? across.share : 1 - across.share) * (tap & 2 ? down.share : 1 - down.share) * sum;
+    total += weight * sum;
   }
   return floorf(total / (box * box) + 0.5f);
-}
-
-INLINE float scaled(const Channel c, int x, int y, int to_w, int to_h) {
-  int halved = halvings(c.width, c.height, to_w, to_h);
-  if (halved == 0) return scaled_by<1>(c, 0, x, y, to_w, to_h);
-  if (halved == 1 && (c.width | c.height) % 2 == 0) return scaled_by<2>(c, 1, x, y, to_w, to_h);
-  return scaled_by<0>(c, halved, x, y, to_w, to_h);
 }
 
 INLINE void content_pixel(const Job& job, int x, int y, float bgr[3]) {

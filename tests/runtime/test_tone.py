@@ -1,0 +1,44 @@
+import cv2
+import numpy as np
+import pytest
+
+from hazehawk.tone import IDENTITY, ByteTone, Correction, Smoother, Tone
+
+
+def smooth_tone(seed):
+    rng = np.random.default_rng(seed)
+    gain = cv2.resize(rng.uniform(1, 4, (2, 2, 3)).astype(np.float32), (12, 8))
+    return Tone(gain, (1 - gain) * np.float32(rng.uniform(-5, 120)))
+
+
+def test_composing_equals_applying_in_turn():
+    half, more = (Tone(IDENTITY.gain * g, IDENTITY.offset + o) for g, o in ((0.5, 10), (3, -20)))
+    assert (
+        half.then(more).apply(np.full((5, 7, 3), 100, np.uint8)).mean() == (100 * 0.5 + 10) * 3 - 20
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_bands_and_bytes_match_the_plain_formula(image, seed):
+    tone = smooth_tone(seed)
+    gain, offset = (cv2.resize(m, (640, 360)) for m in (tone.gain, tone.offset))
+    expected = (image * gain + offset).clip(0, 255)
+    assert np.abs(tone.apply(image) - expected).max() <= 0.51
+    out = np.empty_like(image)
+    ByteTone(tone, (640, 360)).write(image, out)
+    assert np.abs(out - expected).mean() < 1.5
+
+
+@pytest.mark.parametrize(
+    ("level", "time_s", "gain"),
+    [(100, 0.03, 1), (100, 0.4, 1 + 2 * (1 - np.exp(-1))), (100, -5, 3), (40, 0.03, 3)],
+    ids=["fresh maps are kept", "one time constant", "the clock went back", "a cut"],
+)
+def test_a_video_follows_a_new_estimate(level, time_s, gain):
+    def follow(level, time_s, gain):
+        estimate = Correction(Tone(IDENTITY.gain * gain, IDENTITY.offset), {"dehaze": 1.0})
+        return smoother.follow(np.full((4, 4, 3), level, np.uint8), time_s, lambda _: estimate)
+
+    smoother = Smoother()
+    follow(100, 0, 1)
+    assert follow(level, time_s, 3).tone.gain.mean() == pytest.approx(gain)
