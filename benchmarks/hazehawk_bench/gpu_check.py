@@ -156,7 +156,7 @@ def main(out: Path, backend: str) -> None:
         "parity": parity, "timing": time_gpu, "no_mix_up": no_mix_up,
         "gpu_frames": gpu_frames, "sanitizer": sanitizer,
     }  # fmt: skip
-    report = machine.describe() | {"command": "make gpu-check", "backend": backend}
+    report: dict[str, Any] = machine.describe() | {"command": "make gpu-check", "backend": backend}
     for name, check in checks.items():
         start_s = time.monotonic()
         try:

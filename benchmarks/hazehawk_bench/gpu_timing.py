@@ -10,7 +10,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from hazehawk import Frame, Options, Picture
+from hazehawk import Frame, Options, Picture, Result
 from hazehawk.cascades import gpu_backend, open_gpu
 from hazehawk.cuda.cascade import CudaCascade
 from hazehawk.picture import Pixels, carve
@@ -25,7 +25,7 @@ _LATENCY_FRAMES, _THROUGHPUT_FRAMES, _WARM_UP = 1000, 3000, 50
 
 def nv12(image_bgr: Pixels) -> Picture:
     height, width = image_bgr.shape[:2]
-    packed = np.asarray(cv2.cvtColor(image_bgr, cv2.COLOR_BGR2YUV_I420)).ravel()
+    packed = np.asarray(cv2.cvtColor(image_bgr, cv2.COLOR_BGR2YUV_I420), np.uint8).ravel()
     y, u, v = carve(packed, [(height, width), *[(height // 2, width // 2)] * 2])
     return Picture.from_planes(y, np.dstack([u, v]))
 
@@ -62,9 +62,8 @@ def _time(cascade: CudaCascade, pictures: Sequence[Picture]) -> dict[str, Any]:
     list(cascade.stream(frames(_WARM_UP), owned=False))
     latencies = [cascade.process(frame).latency_ms for frame in frames(_LATENCY_FRAMES)]
     start_s = time.perf_counter()
-    objects = sum(
-        len(r.detections) for r in cascade.stream(frames(_THROUGHPUT_FRAMES), owned=False)
-    )  # type: ignore[union-attr]
+    results = cascade.stream(frames(_THROUGHPUT_FRAMES), owned=False)
+    objects = sum(len(result.detections) for result in results if isinstance(result, Result))
     fps = _THROUGHPUT_FRAMES / (time.perf_counter() - start_s)
     traced = [Frame(picture, spans=[]) for picture in [*pictures] * 4]
     for frame in traced:

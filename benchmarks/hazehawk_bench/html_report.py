@@ -19,7 +19,8 @@ body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2rem aut
        color: #1f2328; background: #fff }
 div { overflow-x: auto } svg { max-width: 100%; height: auto } small { color: #59636e }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
-th, td { padding: .3rem .6rem; border-bottom: 1px solid #d1d9e0; text-align: right; white-space: nowrap }
+th, td { padding: .3rem .6rem; border-bottom: 1px solid #d1d9e0; text-align: right;
+         white-space: nowrap }
 th:first-child, td:first-child { text-align: left } tr.hazehawk { font-weight: 600 }
 """
 
@@ -29,7 +30,8 @@ def render(report: dict[str, Any]) -> str:
     parts = [
         f"<!doctype html><html lang=en><meta charset=utf-8><title>hazehawk bench</title>"
         f'<meta name=viewport content="width=device-width"><style>{_STYLE}</style>',
-        f"<h1>hazehawk bench</h1><p>{escape(columns.hardware(report))}, {escape(report['date'])}</p>",
+        "<h1>hazehawk bench</h1>",
+        f"<p>{escape(columns.hardware(report))}, {escape(report['date'])}</p>",
         f"<p><small>{escape(report['method'])}<br>{escape(versions)}</small></p>",
     ]
     with matplotlib.rc_context({"svg.fonttype": "none", "text.parse_math": False, "font.size": 9}):
@@ -76,7 +78,7 @@ def _accuracy(rows: list[Row], dataset: str | None) -> str:
             _COLOURS[row["role"]],
             marker=marker,
             label=columns.label(row),
-        )  # type: ignore[arg-type]
+        )
     axes.margins(0.15)
     axes.set(xlabel="frames a second", ylabel="AP50", xlim=(0, None), ylim=(0, None))
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)

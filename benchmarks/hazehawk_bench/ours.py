@@ -77,8 +77,8 @@ def open_runner(job: Job) -> tuple[Runner, dict[str, Any]]:
 def _traced(frames: Iterable[Frame], traces: list[list[Span]]) -> Iterator[Frame]:
     start_ns = time.monotonic_ns()
     for frame in frames:
-        traces.append(spans := [])
-        traced = replace(frame, spans=spans)
+        traces.append([])
+        traced = replace(frame, spans=traces[-1])
         if frame.smoother:  # a video's frame was decoded as it was fetched
             traced.note("decode", start_ns)
         yield traced

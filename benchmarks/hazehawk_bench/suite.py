@@ -102,7 +102,7 @@ def _name(options: Options) -> str:
 
 
 def _ratios(row: _Row, rows: list[_Row]) -> _Row:
-    """Against the fastest peer at the same size and, for the set-up they were made for, the floors."""
+    """Against the fastest peer of the same size and, for the first set-up, the floors."""
     ratios: _Row = {}
     peers = [other for other in rows if other["role"] == "peer" and other["size"] == row["size"]]
     if row["role"] == "hazehawk" and peers:

@@ -181,7 +181,7 @@ def expose(image_bgr: Pixels, haze: Haze | None, dusk: Dusk | None, dice: Dice) 
 def degrade(
     image_bgr: Pixels, condition: Condition, seed: int = 0, name: str = "", frame: int = 0
 ) -> Pixels:
-    """The image under standard conditions that `seed` and `name` decide; `frame` varies the noise."""
+    """The image in the weather that `seed` and `name` decide; `frame` varies only the noise."""
     height, width = image_bgr.shape[:2]
     haze = (
         draw_haze(NumpyDice(seed, f"{name}/haze"), 1, height, width)

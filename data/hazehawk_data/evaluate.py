@@ -36,7 +36,8 @@ def evaluate_detection(
 
     frames = (Frame(partial(load, i, s), s.name, i) for i, s in enumerate(dataset.samples))
     outcomes, fidelity, enhanced = [], [], 0
-    with Pipeline(**options | {"conf": min(asked.conf, AP_CONF)}) as pipeline:
+    options["conf"] = min(asked.conf, AP_CONF)
+    with Pipeline(**options) as pipeline:
         classes = tuple(name for name in dataset.classes if name in asked.wanted(pipeline.classes))
         if not classes:
             raise InputError(f"the model knows none of the classes {', '.join(dataset.classes)}")

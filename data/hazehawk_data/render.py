@@ -138,14 +138,27 @@ def _vehicle(image: Pixels, actor: _Actor, at: Points, to_px: Points) -> Points:
     axes = axes @ to_px.T
     paint, light = actor.paint, np.array([205.0, 208.0, 210.0])
     parts = {
-        "car": [(_panel(-0.72, 0.48, 0.84, 0.05), _GLASS), (_panel(-0.46, 0.16, 0.72), paint * 1.08)],
-        "van": [(_panel(-0.96, 0.72, 0.86, 0.03), _GLASS), (_panel(-0.9, 0.46, 0.78), paint * 1.08)],
-        "truck": [(_panel(0.42, 0.95, 0.9), _GLASS), (_panel(0.52, 0.82, 0.9), paint),
-                  (_panel(-1, 0.42, 1), light)],
-        "bus": [(_panel(0.88, 0.98, 0.88), _GLASS), (_panel(-0.9, 0.85, 0.8), light),
-                (_panel(-0.3, 0.15, 0.55), light * 0.7), (_panel(0.5, 0.6, 0.3), _GLASS * 2)],
-    }[actor.label]  # fmt: skip
-    outline = at + _panel(-1, 1, 1, 0.08 if actor.label == "car" else 0.03) @ axes
+        "car": [
+            (_panel(-0.72, 0.48, 0.84, 0.05), _GLASS),
+            (_panel(-0.46, 0.16, 0.72), paint * 1.08),
+        ],
+        "van": [
+            (_panel(-0.96, 0.72, 0.86, 0.03), _GLASS),
+            (_panel(-0.9, 0.46, 0.78), paint * 1.08),
+        ],
+        "truck": [
+            (_panel(0.42, 0.95, 0.9), _GLASS),
+            (_panel(0.52, 0.82, 0.9), paint),
+            (_panel(-1, 0.42, 1), light),
+        ],
+        "bus": [
+            (_panel(0.88, 0.98, 0.88), _GLASS),
+            (_panel(-0.9, 0.85, 0.8), light),
+            (_panel(-0.3, 0.15, 0.55), light * 0.7),
+            (_panel(0.5, 0.6, 0.3), _GLASS * 2),
+        ],
+    }[actor.label]
+    outline: Points = at + _panel(-1, 1, 1, 0.08 if actor.label == "car" else 0.03) @ axes
     _fill(image, outline + to_px @ town.SHADOW_XY * 0.6, _GLASS * 0.7)
     _fill(image, outline, paint)
     for polygon, colour in parts:
@@ -161,4 +174,4 @@ def _walker(image: Pixels, actor: _Actor, at: Points, to_px: Points) -> Points:
     _fill(image, at + _panel(-1, 0, 0.6) @ upward, _GLASS * 1.1)
     _fill(image, at + _panel(-0.1, 0.66, 0.95, 0.08) @ upward, actor.paint)
     _fill(image, at + _panel(0.66, 1, 0.45, 0.1) @ upward, _GLASS * 0.6)
-    return at + _panel(-1.05, 1.05, 1.15) @ upward
+    return np.asarray(at + _panel(-1.05, 1.05, 1.15) @ upward)

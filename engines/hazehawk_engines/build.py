@@ -98,7 +98,7 @@ def build_engines(
         log.info("They have not been run. On the target, check them with hazehawk verify.")
     if where.library == "tensorrt-rtx":
         log.info(
-            "TensorRT-RTX's licence excludes uses whose failure endangers life, avionics among them."
+            "TensorRT-RTX's licence excludes uses whose failure endangers life, such as avionics."
         )
     return [store.folder / f"{engine.name}.plan" for engine, _ in built]
 

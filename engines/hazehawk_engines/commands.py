@@ -14,9 +14,14 @@ from hazehawk.errors import InputError, SetupError
 from hazehawk.options import CPU_BACKENDS, Options
 
 _frames_option = click.option(
-    "--frame", "frames", type=frame_size, multiple=True, default=["1920x1080", "1440x1080"], metavar="WxH",
+    "--frame",
+    "frames",
+    type=frame_size,
+    multiple=True,
+    default=["1920x1080", "1440x1080"],
+    metavar="WxH",
     help="A camera's frame size; repeat it for several.",
-)  # fmt: skip
+)
 _REFERENCE_HELP = "Images to compare on, for a model that finds nothing in rendered streets."
 _reference_option = click.option("--reference", type=PATH, metavar="FOLDER", help=_REFERENCE_HELP)
 
@@ -65,7 +70,7 @@ def verify(frames: tuple[tuple[int, int], ...], reference: Path | None, **option
 
     if options["backend"] == "auto" and default_backend() in CPU_BACKENDS:
         raise SetupError(
-            "there is no GPU to run engines on; to check the CPU's graphs, add --backend onnxruntime"
+            "there is no GPU to run engines on; --backend onnxruntime checks the CPU's graphs"
         )
     verdict = compare(Options(**options), frames, reference)
     click.echo("\n".join([str(verdict), *(f"FAILED: {fault}" for fault in verdict.faults)]))

@@ -76,8 +76,8 @@ def load_bundle(name_or_path: str | os.PathLike[str]) -> dict[StageName, Stage]:
     path = folder / "manifest.json"
     if not path.is_file():
         raise InputError(
-            f"{name_or_path} is neither a bundle's folder nor one of: {', '.join(os.listdir(SHIPPED))}."
-            " hazehawk export makes a bundle from a checkpoint"
+            f"{name_or_path} is neither a bundle's folder nor one of:"
+            f" {', '.join(os.listdir(SHIPPED))}. hazehawk export makes a bundle from a checkpoint"
         )
     try:
         manifest = json.loads(path.read_bytes())
@@ -131,7 +131,7 @@ def _stage(name: StageName, entry: dict[str, Any], classes: tuple[str, ...], fol
     contract = Contract(**{key: entry[key] for key in Contract.__dataclass_fields__})
     if contract != (GRID if name == "detect" else MAPS):
         raise ValueError(f"this release cannot run a {name} stage with {asdict(contract)}")
-    graphs = {}
+    graphs: dict[Any, Graph] = {}
     for precision in dict.fromkeys(["fp32", *entry["graphs"]]):
         graph = entry["graphs"][precision]
         if Path(graph["file"]).name != graph["file"]:

@@ -17,12 +17,13 @@ from hazehawk.bundle import bundle_files
 from hazehawk.errors import InputError
 from hazehawk.files import OutputGuard
 from hazehawk.frames import Result
+from hazehawk.images import IMAGE_SUFFIXES
 from hazehawk.options import CHOICES, Options
 from hazehawk.picture import Size, check_size
 from hazehawk.pipeline import Pipeline
 from hazehawk.progress import track
 from hazehawk.sinks import PngFolder, VideoWriter, record_sink
-from hazehawk.sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Files
+from hazehawk.sources import VIDEO_SUFFIXES, Files
 from hazehawk.stopping import deferred_interrupt
 
 log = logging.getLogger("hazehawk")

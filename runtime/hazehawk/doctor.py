@@ -41,11 +41,8 @@ class Finding:
 def check_board(
     release: tuple[int, int] | None, version: Callable[[str], str | None]
 ) -> Iterator[Finding]:
-    yield Finding(
-        "ok",
-        "board",
-        f"{machine.board() or machine.processor()}, {usable_cores()} cores in use, Python {platform.python_version()}",
-    )
+    computer = f"{machine.board() or machine.processor()}, {usable_cores()} cores in use"
+    yield Finding("ok", "board", f"{computer}, Python {platform.python_version()}")
     if release is None:
         return
     text = f"Jetson Linux {release[0]}.{release[1]}"

@@ -1,4 +1,4 @@
-"""The folder of built engines: plain `.plan` files, each with a `.json` that says what it is for."""
+"""Built engines: plain `.plan` files, each with a `.json` that says what it is for."""
 
 from __future__ import annotations
 

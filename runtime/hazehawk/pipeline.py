@@ -75,7 +75,7 @@ class Pipeline:
     ) -> Picture:
         """A picture whose planes a producer fills in place; on a GPU they are pinned memory.
 
-        Write it again only after its result has come back. `colour` is as for `Picture.from_planes`.
+        Write it again only after its result is back. `colour` is as for `Picture.from_planes`.
         """
         check_size(width, height, "the picture")
         chroma = (height + 1) // 2, (width + 1) // 2

@@ -61,7 +61,7 @@ class Tone:
 
 
 class ByteTone:
-    """A tone spread to one size as bytes, `(pixel - black) * gain + lift`, for the detector's input.
+    """A tone at one size in bytes, `(pixel - black) * gain + lift`, for the detector's input.
 
     It costs a third of what floats do, which do not fit a core's cache. Its steps of a level or
     two mean nothing to the detector but would show in a picture; pictures use `Tone.apply`.

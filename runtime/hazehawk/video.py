@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import av
 import cv2
@@ -110,7 +111,7 @@ def _decode(
 ) -> Iterator[av.VideoFrame]:
     """Decode past damage, noting it in `faults`."""
 
-    def frames(packet: av.Packet[VideoStream] | None) -> list[av.VideoFrame]:
+    def frames(packet: Any) -> list[av.VideoFrame]:
         try:
             decoded = stream.decode(packet)
         except av.FFmpegError:
@@ -144,17 +145,17 @@ def _missing_end(
     container: InputContainer, stream: VideoStream, packets: int, end_s: float, end_byte: int
 ) -> str | None:
     """Demuxers meet an early end in silence, so each format's own promise is checked."""
-    name = container.format.name.split(",")[0]
+    name, file_bytes = container.format.name.split(",")[0], container.size or 0
     if name == "mov" and packets < len(stream.index_entries):
         return f"its index lists {len(stream.index_entries)} frames"
-    if name == "avi" and packets < stream.frames and container.size - end_byte < 16 * packets:
+    if name == "avi" and packets < stream.frames and file_bytes - end_byte < 16 * packets:
         return f"its header promises {stream.frames} frames"
-    if name == "mpegts" and all(container.size % size for size in (188, 192, 204)):
+    if name == "mpegts" and all(file_bytes % size for size in (188, 192, 204)):
         return "it ends inside a packet"
     if name == "matroska":
         if container.duration and end_s < container.duration / av.time_base:
             return f"its header promises {container.duration / av.time_base:.2f} s"
-        if not container.duration and container.size - end_byte > 64:
+        if not container.duration and file_bytes - end_byte > 64:
             return "it ends inside a frame"
     return None
 
@@ -166,7 +167,7 @@ def _picture(frame: av.VideoFrame, turn: _Turn) -> Picture:
         bits = int(planar[1] or 8)
         planes = []
         for plane in frame.planes[:3]:
-            samples = np.frombuffer(plane, np.uint8 if bits == 8 else np.uint16)
+            samples = np.frombuffer(plane, np.uint8 if bits == 8 else np.uint16)  # type: ignore[call-overload]
             rows = samples.reshape(plane.height, -1)[:, : plane.width]
             planes.append(rows if bits == 8 else cv2.convertScaleAbs(rows, alpha=2 ** (8 - bits)))
     else:

@@ -8,11 +8,12 @@ import time
 import pytest
 
 from hazehawk import Frame, InputError, Picture
+from hazehawk_bench import document
 from hazehawk_bench.baseline import regressions
 from hazehawk_bench.html_report import render
 from hazehawk_bench.ours import Camera
 from hazehawk_bench.sensors import read_jetson
-from support import cli, refused
+from support import ROOT, cli, refused
 
 QUICK = ["--frames", 6, "--rounds", 2, "--frame", "320x180"]
 
@@ -108,10 +109,17 @@ def test_a_regression_fails_the_command(report, tmp_path):
 def test_jetsons_sysfs_gives_watts_and_degrees(tmp_path):
     monitor = "bus/i2c/drivers/ina3221/1-0040/hwmon/hwmon1"
     files = {
-        f"{monitor}/in1_label": "VDD_IN\n", f"{monitor}/in1_input": "5000", f"{monitor}/curr1_input": "1500",
-        "class/thermal/thermal_zone0/temp": "48500", "class/thermal/thermal_zone1/temp": "",
-    }  # fmt: skip
+        f"{monitor}/in1_label": "VDD_IN\n",
+        f"{monitor}/in1_input": "5000",
+        f"{monitor}/curr1_input": "1500",
+        "class/thermal/thermal_zone0/temp": "48500",
+        "class/thermal/thermal_zone1/temp": "",
+    }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert read_jetson(tmp_path) == (7.5, 48.5)
+
+
+def test_the_docs_page_is_what_the_raw_results_generate():
+    assert (ROOT / document.PAGE).read_text() == document.page(ROOT / document.RESULTS)

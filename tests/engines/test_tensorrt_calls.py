@@ -104,12 +104,16 @@ def stand_in(device, spoil):
     doubles = {
         "__version__": "10.3.0",
         "Runtime": lambda _: Like(real.Runtime, deserialize_cuda_engine=engine),
-        "OnnxParser": lambda *_: Like(real.OnnxParser, parse=lambda graph: not parsed.append(graph)),
+        "OnnxParser": lambda *_: Like(
+            real.OnnxParser, parse=lambda graph: not parsed.append(graph)
+        ),
         "Builder": lambda _: Like(
-            real.Builder, create_network=lambda _: None, create_builder_config=lambda: config,
+            real.Builder,
+            create_network=lambda _: None,
+            create_builder_config=lambda: config,
             build_serialized_network=lambda *_: parsed[-1],
         ),
-    }  # fmt: skip
+    }
     return type("tensorrt", (), {k: v for k, v in vars(real).items() if k[0] != "_"} | doubles)
 
 

@@ -64,7 +64,7 @@ def recolour(dice: TorchDice, images: Tensor) -> Tensor:
         grey + (images - grey) * (saturation * turn.cos()) + quadrature * (saturation * turn.sin())
     )
     gain = log_between(dice, (0.7, 1.35), batch) * log_between(dice, (0.94, 1.06), batch, 3)
-    return (images.clamp(0, 1) ** log_between(dice, (0.75, 1.33), batch) * gain).clamp(0, 1)
+    return torch.clamp(images.clamp(0, 1) ** log_between(dice, (0.75, 1.33), batch) * gain, 0, 1)
 
 
 def refocus(dice: TorchDice, images: Tensor) -> Tensor:

@@ -141,8 +141,8 @@ class CropSampler:
 
     def _weather(self, images: Tensor, is_night: Tensor) -> Tensor:
         dice = self._dice
-        hazy, dark, both, lamplit, plain = images.split(
-            [*self._counts, self._batch - sum(self._counts)]
+        hazy, dark, both, lamplit, plain = torch.split(
+            images, [*self._counts, self._batch - sum(self._counts)]
         )
         parts = []
         for clear, has_haze, has_dusk in (
@@ -183,5 +183,5 @@ class CropSampler:
 
 
 def _turned(half: Tensor, turn: Tensor) -> Tensor:
-    """Half sides of a box's inscribed ellipse, turned: its own corners would overstate an object."""
+    """Half sides of a box's inscribed ellipse, turned: its corners would overstate an object."""
     return (half**2 @ turn**2).sqrt()

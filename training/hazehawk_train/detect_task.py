@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -68,7 +70,8 @@ class DetectTask:
     def _outcomes(self, model: Detector) -> tuple[Tensor, Tensor, int]:
         """Every detection's logit, whether it was right, and the number of objects."""
         selection = Selection.of(self._aside.classes, conf=0.05, max_det=500)
-        scores, right, objects = [np.zeros(0)], [np.zeros(0)], 0
+        scores: list[Any] = [np.zeros(0)]
+        right, objects = scores.copy(), 0
         for sample in self._aside.samples:
             picture = sample.read(_CALIBRATION_SIZE)
             width, height = content = fit(picture.size_wh, _CALIBRATION_SIZE)

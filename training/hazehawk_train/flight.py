@@ -23,7 +23,7 @@ def conv(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> nn.Sequ
 class Residual(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.body = nn.Sequential(*conv(width, width), *conv(width, width)[:2])
+        self.body = nn.Sequential(*conv(width, width), *list(conv(width, width))[:-1])
 
     def forward(self, features: Tensor) -> Tensor:
         return F.relu(features + self.body(features))

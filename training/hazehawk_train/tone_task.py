@@ -1,4 +1,4 @@
-"""Training the `flight` dehazer and illumination. Each is trained alone, so either can be swapped."""
+"""Training the `flight` dehazer and illumination. Each learns alone, so either can be swapped."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ class OnnxRuntimeCudaBackend:
     def __init__(self) -> None:
         if PROVIDER not in ort.get_available_providers():
             raise SetupError(
-                "onnxruntime-cuda needs onnxruntime-gpu in place of onnxruntime; run hazehawk doctor"
+                "onnxruntime-cuda needs onnxruntime-gpu in place of onnxruntime; see docs/rtx.md"
             )
 
     def bind(self, stage: Stage, image: HalfTensor, output: HalfTensor, stream: Handle) -> Work:
@@ -46,5 +46,5 @@ class OnnxRuntimeCudaBackend:
         return work
 
     def capture(self, stream: Handle, work: Work) -> Work:
-        """Not captured: ONNX Runtime does not promise that its arena hands out the same addresses."""
+        """Not captured: ONNX Runtime's arena may hand out other addresses next time."""
         return work

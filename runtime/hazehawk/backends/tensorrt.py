@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,6 +12,7 @@ from hazehawk.bundle import Precision, Stage
 from hazehawk.cuda.device import Device, HalfTensor, Handle, Work
 from hazehawk.engines import EngineStore, Platform, build_command
 from hazehawk.errors import SetupError
+from hazehawk.picture import Size
 from hazehawk.plan import Plan
 
 log = logging.getLogger("hazehawk.tensorrt")
@@ -66,7 +67,7 @@ class TensorRtBackend:
             stage.name: store.find(stage, precision, here, options.size, self._remedy)
             for stage in plan.stages
         }
-        self.input_sizes = [engine.input_wh for engine in found["detect"]]
+        self.input_sizes: Sequence[Size] = [engine.input_wh for engine in found["detect"]]
         self._runtime = self._trt.Runtime(logger(self._trt))
         self._engines = {}
         with device.current():

@@ -144,7 +144,7 @@ class CudaCascade:
         )
 
     def _shapes(self, frame_wh: Size) -> tuple[Size, Size]:
-        """The input and content sizes. Of fixed shapes, the smallest that shrinks the frame least."""
+        """Input and content sizes. Of fixed shapes, the smallest that shrinks the frame least."""
         content_wh = self._plan.content_wh(frame_wh)
         options = [(size, fit_within(content_wh, size)) for size in self._backend.input_sizes]
         best = max(options, key=lambda pair: (max(pair[1]), -pair[0][0] * pair[0][1]), default=None)

@@ -45,6 +45,8 @@ class HalfTensor:
 class Device(Protocol):
     integrated: bool  # shares the host's memory, as Jetson does
 
+    def __hash__(self) -> int: ...
+
     def current(self) -> AbstractContextManager[None]:
         """Every other method is called inside this."""
 
