@@ -59,16 +59,14 @@ def open_runner(job: Job) -> tuple[Runner, dict[str, Any]]:
         traces: list[list[Span]] = []
         source = _traced(frames(limit), traces) if trace else frames(limit)
         camera = Camera(job["fps"]) if job["fps"] else None
-        if camera or stills:
-            results: Iterable[Result] = map(
-                pipeline.process, camera.film(source) if camera else source
-            )
+        if camera:
+            results: Iterable[Result] = pipeline.stream(camera.film(source))
         else:
-            results = pipeline.stream(source)
-        for index, result in enumerate(results):
+            results = map(pipeline.process, source) if stills else pipeline.stream(source)
+        for result in results:
             result.record()  # a caller would want it
+            spans = traces[result.frame] if trace else None
             dropped = camera.dropped if camera else 0
-            spans = traces[index + dropped] if trace else None
             yield {"latency_ms": result.latency_ms, "dropped": dropped, "spans": spans}
 
     return run, {"backend": pipeline.backend, "precision": pipeline.precision}
@@ -78,7 +76,7 @@ def _traced(frames: Iterable[Frame], traces: list[list[Span]]) -> Iterator[Frame
     start_ns = time.monotonic_ns()
     for frame in frames:
         traces.append([])
-        traced = replace(frame, spans=traces[-1])
+        traced = replace(frame, index=len(traces) - 1, spans=traces[-1])
         if frame.smoother:  # a video's frame was decoded as it was fetched
             traced.note("decode", start_ns)
         yield traced

@@ -25,6 +25,7 @@ from hazehawk_engines.quantise import Ranges, activations
 MAX_FILES = 128
 _VIDEO_STEP, _VIDEO_FRAMES = 30, 32
 _CONDITIONS: tuple[Condition, ...] = ("haze", "dark", "both")
+_HEADROOM = 1.2  # the rare large activations are the objects, and must not clip
 _TAIL = 2e-6  # the share of an image's activations that may be clipped
 
 
@@ -50,11 +51,11 @@ class _Recorder:
         return np.asarray(output[0])
 
     def ranges(self) -> Ranges:
-        """What holds nine images in ten, to four digits."""
+        """What holds nine images in ten, with headroom, to four digits."""
         return {
             name: (
-                float(f"{min(np.quantile([low for low, _ in seen], 0.1), 0):.4g}"),
-                float(f"{np.quantile([high for _, high in seen], 0.9):.4g}"),
+                float(f"{_HEADROOM * min(np.quantile([low for low, _ in seen], 0.1), 0):.4g}"),
+                float(f"{_HEADROOM * np.quantile([high for _, high in seen], 0.9):.4g}"),
             )
             for name, seen in self._extremes.items()
         }

@@ -66,8 +66,13 @@ def quantise_for_gpu(model: onnx.ModelProto, ranges: Ranges) -> onnx.ModelProto:
 
 
 def _round_kernels(weights: Any) -> Any:
-    """Round so that each kernel's errors cancel: the pixels under a kernel are nearly equal."""
-    exact = weights.reshape(*weights.shape[:2], -1)
+    """Round so that errors cancel among inputs that are alike.
+
+    Those are the pixels under one kernel or, for a 1x1 kernel, its channels, all positive.
+    """
+    exact = weights.reshape(
+        len(weights), -1, weights[0, 0].size if weights[0, 0].size > 1 else weights[0].size
+    )
     steps = np.rint(exact)
     debt = np.rint((exact - steps).sum(axis=2, keepdims=True))
     nearest_first = np.argsort(np.argsort((steps - exact) * np.sign(debt), axis=2), axis=2)
