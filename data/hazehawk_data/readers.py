@@ -21,7 +21,8 @@ def open_dataset(path: Path) -> Dataset:
     if (path / "images").is_dir() and (path / "annotations").is_dir():
         return read_visdrone(path)
     raise InputError(
-        f"{path} is not a dataset: expected images/ beside annotations/, or {shards.SUFFIX} files"
+        f"{path} is not a dataset: expected images/ beside annotations/, {shards.SUFFIX} files"
+        " or, for eval, pairs in hazy/ and clear/ or low/ and high/"
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import math
 from pathlib import Path
 
@@ -15,6 +16,7 @@ CLASSES = (
     "pedestrian", "people", "bicycle", "car", "van",
     "truck", "tricycle", "awning-tricycle", "bus", "motor",
 )  # fmt: skip
+_FILLER = ",; \t"
 _OTHERS = len(CLASSES) + 1
 
 
@@ -28,7 +30,7 @@ def read_visdrone(folder: Path) -> Dataset:
         rows = [
             _parse(line, f"{labels}, line {number}")
             for number, line in enumerate(lines, 1)
-            if line.strip(", \t")
+            if line.strip(_FILLER)
         ]
         table = np.array(rows, np.float32).reshape(-1, 5)
         table = table[(table[:, 2:4] > table[:, :2]).all(axis=1)]
@@ -39,8 +41,9 @@ def read_visdrone(folder: Path) -> Dataset:
 def _parse(line: str, where: str) -> tuple[float, ...]:
     """x1, y1, x2, y2 and the class id. Ignored regions and `others` are both IGNORED."""
     try:
-        fields = [float(field) for field in line.rstrip(", \t").split(",")]
-    except ValueError:
+        delimiter = next((mark for mark in ";\t" if mark in line.strip()), ",")
+        fields = list(map(float, next(csv.reader([line.rstrip(_FILLER)], delimiter=delimiter))))
+    except (ValueError, csv.Error):
         fields = []
     if len(fields) not in (6, 8) or not all(map(math.isfinite, fields)):
         raise InputError(

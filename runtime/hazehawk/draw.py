@@ -24,7 +24,8 @@ def annotated(result: Result, size_wh: Size) -> Pixels:
         boxes.astype(int).tolist(), found.scores, class_ids, strict=True
     ):
         colour = _COLOURS[class_id % len(_COLOURS)]
-        cv2.rectangle(image, box[:2], box[2:], colour, round(1.4 * scale))
+        for out in range(round(2 * scale)):  # video keeps colour for every other pixel only
+            cv2.rectangle(image, (box[0] - out, box[1] - out), (box[2] + out, box[3] + out), colour)
         if box[2] - box[0] >= _LABELLED_FROM_PX * scale:
             text = f"{found.classes[class_id]} {score:.2f}"
             caption(image, text, (box[0], box[1] - 1), 0.36 * scale, colour)

@@ -105,7 +105,10 @@ class Picture:
         """
         shapes = [_byte_shape(plane) for plane in planes]
         if [shape[2:] for shape in shapes] not in ([(3,)], [(), (2,)], [(), (), ()]):
-            raise InputError(f"planes of shapes {shapes} are neither BGR, NV12 nor I420")
+            raise InputError(
+                f"planes of shapes {shapes} are not BGR (H, W, 3), NV12 (H, W) and (H/2, W/2, 2),"
+                " or I420's three without channels"
+            )
         if len({isinstance(plane, np.ndarray) for plane in planes}) > 1:
             raise InputError("a picture's planes must all be on the host or all on the GPU")
         if matrix not in _RED_BLUE_LUMA:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 VIDEO_FORMATS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska"}
 MAX_VIDEO_SIDE = 3840
+_MIN_STILL_SIDE = 640  # a thumbnail that comes first must not shrink a whole folder
 _TICKS_PER_S = 90_000
 _STILL_S = 0.5  # how long a video shows a still
 
@@ -75,7 +76,8 @@ class VideoWriter(ExitStack):
         self._last_s = self._start_s + result.time_s
         self._shown_s = _STILL_S if result.is_still else self._step / _TICKS_PER_S
         frame_wh = result.width, result.height
-        room = self._size_wh = self._size_wh or fit(frame_wh, min(MAX_VIDEO_SIDE, max(frame_wh)))
+        long_side = max(*frame_wh, _MIN_STILL_SIDE if result.is_still else 0)
+        room = self._size_wh = self._size_wh or fit(frame_wh, min(MAX_VIDEO_SIDE, long_side))
         shown = fit_within(fit(frame_wh, max(room)), room)
         self.write(annotated(result, shown), self._last_s)
 

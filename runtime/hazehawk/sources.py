@@ -74,7 +74,8 @@ class Files:
     def raise_faults(self) -> None:
         if len(self.files) > 1 and self._faults:
             raise InputError(
-                f"{len(self._faults)} of {len(self.files)} files were bad. First: {self._faults[0]}"
+                f"{len(self._faults)} of {len(self.files)} files were bad."
+                f" First: {min(map(str, self._faults))}"
             )
         if self._faults:
             raise self._faults[0]

@@ -19,6 +19,7 @@ from hazehawk.errors import InputError
 from hazehawk.frames import Frame
 from hazehawk.picture import MAX_PIXELS, ColourMatrix, Picture, Pixels, check_size
 from hazehawk.tone import Smoother
+from hazehawk.truncation import Extent, missing_end
 
 # FFmpeg would also play a text file as a terminal, and follow a playlist onto the network.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,ivf,h264,hevc,mjpeg,m4v,yuv4mpegpipe"
@@ -70,8 +71,9 @@ def read_video(path: Path) -> Iterator[Frame]:
         stream.thread_type, stream.thread_count = "AUTO", 0 if threaded else 1
         period_s = 1 / float(stream.guessed_rate or 25)
         faults: list[str] = []
+        read = Extent()
         smoother, turn, start_s, time_s, count = Smoother(), None, None, -period_s, 0
-        for decoded in _decode(container, stream, period_s, faults):
+        for decoded in _decode(container, stream, read, faults):
             check_size(decoded.width, decoded.height, str(path))
             turn = turn or _Turn.of(decoded)
             if decoded.pts is None:
@@ -81,6 +83,8 @@ def read_video(path: Path) -> Iterator[Frame]:
                 time_s = decoded.time - start_s
             yield Frame(_picture(decoded, turn), path.name, count, time_s, smoother)
             count += 1
+        if cause := missing_end(path, container, stream, read, period_s):
+            faults.insert(0, cause)
     if faults or not count:
         cause = faults[0] if faults else "it holds no frames"
         raise InputError(f"{path} is damaged or cut short: {cause}; {count} frames were read")
@@ -107,7 +111,7 @@ def _open(path: Path) -> tuple[InputContainer, VideoStream]:
 
 
 def _decode(
-    container: InputContainer, stream: VideoStream, period_s: float, faults: list[str]
+    container: InputContainer, stream: VideoStream, read: Extent, faults: list[str]
 ) -> Iterator[av.VideoFrame]:
     """Decode past damage, noting it in `faults`."""
 
@@ -123,41 +127,14 @@ def _decode(
             frame.time_base = stream.time_base
         return decoded
 
-    packets, end_s, end_byte = 0, 0.0, 0
     try:
         for packet in container.demux():
-            if not packet.size:
-                continue
-            if packet.pts is not None:
-                end_s = max(end_s, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-            end_byte = max(end_byte, (packet.pos or 0) + packet.size)
-            if packet.stream_index == stream.index:
-                packets += 1
-                yield from frames(packet)
+            if packet.size:
+                read.add(packet, is_video=(is_video := packet.stream_index == stream.index))
+                yield from frames(packet) if is_video else ()
     except av.FFmpegError as error:
         faults.append(error.strerror or "reading failed")
     yield from frames(None)
-    if cause := _missing_end(container, stream, packets, end_s + 2 * period_s, end_byte):
-        faults.insert(0, cause)
-
-
-def _missing_end(
-    container: InputContainer, stream: VideoStream, packets: int, end_s: float, end_byte: int
-) -> str | None:
-    """Demuxers meet an early end in silence, so each format's own promise is checked."""
-    name, file_bytes = container.format.name.split(",")[0], container.size or 0
-    if name == "mov" and packets < len(stream.index_entries):
-        return f"its index lists {len(stream.index_entries)} frames"
-    if name == "avi" and packets < stream.frames and file_bytes - end_byte < 16 * packets:
-        return f"its header promises {stream.frames} frames"
-    if name == "mpegts" and all(file_bytes % size for size in (188, 192, 204)):
-        return "it ends inside a packet"
-    if name == "matroska":
-        if container.duration and end_s < container.duration / av.time_base:
-            return f"its header promises {container.duration / av.time_base:.2f} s"
-        if not container.duration and file_bytes - end_byte > 64:
-            return "it ends inside a frame"
-    return None
 
 
 def _picture(frame: av.VideoFrame, turn: _Turn) -> Picture:

@@ -28,8 +28,18 @@ def read_labels(tmp_path, rendered, text):
         CLEAN.replace("\n", ",\r\n\r\n"),
         CLEAN.replace(",", ".0, "),
         CLEAN + "5,5,0,9,1,4,0,0",
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
     ],
-    ids=["clean", "byte-order mark", "trailing commas", "decimals", "no area"],
+    ids=[
+        "clean",
+        "byte-order mark",
+        "trailing commas",
+        "decimals",
+        "no area",
+        "semicolons",
+        "tabs",
+    ],
 )
 def test_labels_as_people_save_them_read_alike(tmp_path, rendered, text):
     sample = read_labels(tmp_path, rendered, text)
@@ -38,7 +48,14 @@ def test_labels_as_people_save_them_read_alike(tmp_path, rendered, text):
 
 
 @pytest.mark.parametrize(
-    "line", ["0 0.5 0.5 0.1 0.1", "1,2,3,4,1,12,0,0", "1,2,nan,4,1,4,0,0", "1,5,2,5,3,4,1,4,0,0"]
+    "line",
+    [
+        "0 0.5 0.5 0.1 0.1",
+        "1,2,3,4,1,12,0,0",
+        "1,2,nan,4,1,4,0,0",
+        "1,5,2,5,3,4,1,4,0,0",
+        "1,5;2,5;3;4;1;4",
+    ],
 )
 def test_a_bad_label_names_its_file_and_line(tmp_path, rendered, line):
     with pytest.raises(InputError, match=r"town0_0\.txt, line 4"):

@@ -71,10 +71,14 @@ def test_variable_rate_keeps_its_timestamps(tmp_path, clip):
     ],
     ids=str,
 )
-def test_a_video_cut_short_gives_its_good_frames_and_then_says_so(tmp_path, clip, name, muxer):
+@pytest.mark.parametrize("zero_filled", [False, True])
+def test_a_video_cut_short_gives_its_good_frames_and_then_says_so(
+    tmp_path, clip, name, muxer, zero_filled
+):
     path = write_video(tmp_path / name, clip, muxer=muxer)
     assert len(list(read_video(path))) == len(clip)
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 6 // 10 | 1])
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) * 6 // 10 | 1].ljust(len(whole) * zero_filled, b"\0"))
     frames = read_until_fault(path)
     assert 10 < len(frames) < len(clip)
     assert cv2.absdiff(frames[10].read().bgr(), clip[10]).mean() < 5
@@ -93,3 +97,9 @@ def test_text_and_playlists_are_not_videos(tmp_path, clip, name, content):
     write_video(tmp_path / "other.ts", clip[:2])
     (tmp_path / name).write_bytes(content)
     assert not read_until_fault(tmp_path / name)
+
+
+def test_a_matroska_file_that_lost_only_its_last_frame_says_so(tmp_path, clip):
+    path = write_video(tmp_path / "a.mkv", clip)
+    path.write_bytes(path.read_bytes()[:-300])
+    assert len(read_until_fault(path)) == len(clip) - 1

@@ -58,7 +58,7 @@ def recolour(dice: TorchDice, images: Tensor) -> Tensor:
     batch = len(images)
     grey = images.mean(dim=1, keepdim=True)
     quadrature = (images.roll(1, 1) - images.roll(-1, 1)) / 3**0.5
-    turn = between(dice, (-1, 1), batch) * torch.where(chance(dice, 0.3, batch), 3.14, 0.2)
+    turn = between(dice, (-1, 1), batch) * torch.where(chance(dice, 0.15, batch), 3.14, 0.2)
     saturation = log_between(dice, (0.55, 1.5), batch) * ~chance(dice, 0.04, batch)
     images = (
         grey + (images - grey) * (saturation * turn.cos()) + quadrature * (saturation * turn.sin())

@@ -13,16 +13,13 @@ from hazehawk_data.degrade import between, draw_lamps, log_between
 from hazehawk_train import augment
 from hazehawk_train.augment import chance
 from hazehawk_train.bank import Bank, TorchDice
-from hazehawk_train.paste import PATCH_PX, paste
 from hazehawk_train.task import fused
 
 FRAME_SIDE_PX = (500.0, 1150.0)  # the range of a whole frame's long side, as the network sees it
 MAX_OBJECTS = 128  # per crop; any more are ignored
 _OBJECT_CENTRED = 0.65  # the other crops fall anywhere, and show the clutter between objects
 _SHARES = {"haze": 0.08, "dark": 0.12, "both": 0.1, "lamps": 0.03}  # the rest stay as they are
-_PASTED = 4  # objects from other images, per crop
-_MIXED = 0.0
-_TURN = 0.25  # radians
+_TURN = 0.2  # radians
 _CORRECTED = 0.85
 
 
@@ -44,8 +41,6 @@ class CropSampler:
         objects = (bank.class_ids != IGNORED) / frequency.sqrt()
         # Without the root, a few crowded images would supply most crops.
         per_image = objects.sum(dim=1)
-        large = (bank.boxes_xyxy[..., 2:] - bank.boxes_xyxy[..., :2]).amax(dim=2) >= 10
-        self._paste_weights = (objects * large * ~bank.is_night[:, None]).flatten() + 1e-12
         self._object_weights = objects + 1e-12
         self._image_weights = per_image.sqrt() + 0.25 * per_image.sqrt().mean() + 1e-6
         self._day_weights = self._image_weights * (~bank.is_night + 1e-6)
@@ -62,69 +57,22 @@ class CropSampler:
         )
         size = bank.sizes_wh[index]
         zoom = log_between(dice, FRAME_SIDE_PX, batch).view(-1, 1) / size.amax(1, keepdim=True)
-        zoom, turn = self._distort(zoom)
+        zoom = zoom * log_between(dice, (0.87, 1.15), batch, 2).view(-1, 2)
         centre = self._centres(index, side / zoom)
+
+        angle = (between(dice, (-_TURN, _TURN), batch) * chance(dice, 0.35, batch)).view(-1)
+        mirror = torch.where(dice.uniform(batch) < 0.5, -1.0, 1.0)
+        cos, sin = angle.cos(), angle.sin()
+        turn = torch.stack([cos * mirror, -sin, sin * mirror, cos], dim=1).view(-1, 2, 2)
         images, inside = self._view(index, centre, turn / zoom[:, :, None], side, side)
-        images = self._recolour(dice, images)
+        images = self._refocus(dice, self._recolour(dice, images))
+        images = torch.where(inside, self._weather(images, bank.is_night[index]), PAD_LEVEL / 255)
 
         low, high = bank.boxes_xyxy[index].chunk(2, dim=2)
         middle = (((low + high) / 2 - centre[:, None]) * zoom[:, None]) @ turn + side / 2
-        half, class_ids = _turned((high - low) / 2 * zoom[:, None], turn), bank.class_ids[index]
-        if _PASTED:
-            shift = (dice.uniform(batch, _PASTED, 2) - 0.5) * 8
-            patches, patch_half, patch_ids = self._patches(bank.is_night[index], shift)
-            jitter = dice.uniform(batch, (side // PATCH_PX) ** 2)
-            images, centres, covered = paste(
-                images, middle, half, patches, patch_half, shift, jitter
-            )
-            middle, half = torch.cat([centres, middle], 1), torch.cat([patch_half, half], 1)
-            class_ids = torch.cat([patch_ids, class_ids.masked_fill(covered, IGNORED)], 1)
-            inside = inside | (patch_half.amax(dim=(1, 2)) > 0).view(-1, 1, 1, 1)
-        if _MIXED:
-            mixed = chance(dice, _MIXED, batch) & ~bank.is_night[index].view(-1, 1, 1, 1)
-            mixed &= ~bank.is_night[index].roll(1).view(-1, 1, 1, 1)
-            images = images.lerp(images.roll(1, 0), between(dice, (0.4, 0.6), batch) * mixed)
-            inside = inside | mixed
-            middle = torch.cat([middle, middle.roll(1, 0)], 1)
-            half = torch.cat([half, half.roll(1, 0) * mixed.view(-1, 1, 1)], 1)
-            class_ids = torch.cat([class_ids, class_ids.roll(1, 0)], 1)
-        images = self._weather(self._refocus(dice, images), bank.is_night[index])
-        return self._label(torch.where(inside, images, PAD_LEVEL / 255), middle, half, class_ids)
-
-    def _distort(self, zoom: Tensor) -> tuple[Tensor, Tensor]:
-        """The zoom, stretched along each axis, and a matrix that turns and perhaps mirrors."""
-        dice, count = self._dice, len(zoom)
-        angle = (between(dice, (-_TURN, _TURN), count) * chance(dice, 0.5, count)).view(-1)
-        mirror = torch.where(dice.uniform(count) < 0.5, -1.0, 1.0)
-        cos, sin = angle.cos(), angle.sin()
-        turn = torch.stack([cos * mirror, -sin, sin * mirror, cos], dim=1).view(-1, 2, 2)
-        return zoom * log_between(dice, (0.85, 1.18), count, 2).view(-1, 2), turn
-
-    def _patches(self, is_night: Tensor, shift: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Objects to paste, their half sides and their classes. Unused ones have no size."""
-        dice, bank, batch = self._dice, self._bank, self._batch
-        count = batch * _PASTED
-        chosen = dice.choose(self._paste_weights, count)
-        index = chosen // bank.class_ids.shape[1]
-        low, high = bank.boxes_xyxy.view(-1, 4)[chosen].chunk(2, dim=1)
-        zoom = log_between(dice, FRAME_SIDE_PX, count).view(-1, 1) / bank.sizes_wh[index].amax(
-            1, keepdim=True
-        )
-        zoom, turn = self._distort(
-            zoom.minimum(0.7 * PATCH_PX / (high - low).amax(1, keepdim=True))
-        )
-        axes = turn / zoom[:, :, None]
-        patches, _ = bank.view(
-            index,
-            (low + high) / 2 - (axes @ shift.view(-1, 2, 1))[..., 0],
-            axes,
-            PATCH_PX,
-            PATCH_PX,
-        )
-        patches = augment.recolour(dice, patches).reshape(batch, _PASTED, 3, PATCH_PX, PATCH_PX)
-        half = _turned(((high - low) / 2 * zoom)[:, None], turn).view(batch, _PASTED, 2)
-        used = chance(dice, 0.7, batch).view(-1, 1, 1) & ~is_night.view(-1, 1, 1)
-        return patches, half * used, bank.class_ids.view(-1)[chosen].view(batch, _PASTED)
+        # The box of the turned inscribed ellipse: a turned box's own corners overstate an object.
+        half = (((high - low) / 2 * zoom[:, None]) ** 2 @ turn**2).sqrt()
+        return self._label(images, middle, half, bank.class_ids[index])
 
     def _centres(self, index: Tensor, span: Tensor) -> Tensor:
         dice, bank, batch = self._dice, self._bank, self._batch
@@ -180,8 +128,3 @@ class CropSampler:
             class_ids.masked_fill(~usable, IGNORED).gather(1, rows),
             boxes * ~usable[..., None],
         )
-
-
-def _turned(half: Tensor, turn: Tensor) -> Tensor:
-    """Half sides of a box's inscribed ellipse, turned: its corners would overstate an object."""
-    return (half**2 @ turn**2).sqrt()

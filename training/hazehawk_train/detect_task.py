@@ -33,7 +33,7 @@ class DetectTask:
         if train.classes == visdrone.CLASSES:
             samples += rendered_dataset(int(_RENDERED_SHARE * len(samples)), TRAINING_SEED).samples
         batch, side = (96, 256) if device.type == "cuda" else (16, 192)
-        self.recipe = Recipe(batch, samples_per_epoch=4 * len(samples), rate=4e-3, decay=0.12)
+        self.recipe = Recipe(batch, samples_per_epoch=4 * len(samples))
         bank = Bank(samples, int(FRAME_SIDE_PX[1]), device)
         self._sampler = CropSampler(bank, TorchDice(device), batch, side)
         self._aside, self._device = aside, device

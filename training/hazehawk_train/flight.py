@@ -59,7 +59,7 @@ class Detector(nn.Module):
         self.reduce32, self.merge16 = conv(widths[4], widths[3], kernel=1), conv(widths[3], head)
         self.reduce16, self.merge8 = conv(head, widths[2], kernel=1), conv(widths[2], head)
         self.dropout = nn.Dropout2d(
-            0.15
+            0.25
         )  # the deep levels would learn the training scenes by heart
         self.logit_channels = 4 * len(config.classes)
         self.widen = conv(head, 2 * head, kernel=1)  # four cells share a position's features
