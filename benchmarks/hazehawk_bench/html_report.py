@@ -19,8 +19,8 @@ body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2rem aut
        color: #1f2328; background: #fff }
 div { overflow-x: auto } svg { max-width: 100%; height: auto } small { color: #59636e }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
-th, td { padding: .3rem .6rem; border-bottom: 1px solid #d1d9e0; text-align: right;
-         white-space: nowrap }
+th, td { padding: .3rem .6rem; border-bottom: 1px solid #d1d9e0; text-align: right }
+td + td { white-space: nowrap }
 th:first-child, td:first-child { text-align: left } tr.hazehawk { font-weight: 600 }
 """
 
