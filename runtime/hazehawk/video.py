@@ -24,6 +24,10 @@ from hazehawk.truncation import Extent, missing_end
 # FFmpeg would also play a text file as a terminal, and follow a playlist onto the network.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,ivf,h264,hevc,mjpeg,m4v,yuv4mpegpipe"
 _OPTIONS = {"format_whitelist": _FORMATS, "max_pixels": str(MAX_PIXELS)}
+# Cameras write tags that are not UTF-8. PyAV 19 takes them, and no longer this keyword.
+_LENIENT_TAGS: dict[str, Any] = (
+    {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+)
 _MATRICES: dict[int, ColourMatrix] = {1: "bt709", 9: "bt2020", 10: "bt2020"}
 _FULL_RANGE = 2
 _PLANAR_YUV = re.compile(r"yuv[aj]?4[1-4][0-4]p(?:(\d+)le)?")
@@ -93,7 +97,7 @@ def read_video(path: Path) -> Iterator[Frame]:
 def _open(path: Path) -> tuple[InputContainer, VideoStream]:
     try:
         # An absolute path cannot be taken for a protocol.
-        container = av.open(str(path.absolute()), options=_OPTIONS, metadata_errors="replace")
+        container = av.open(str(path.absolute()), options=_OPTIONS, **_LENIENT_TAGS)
     except av.FFmpegError as error:
         if isinstance(error, OSError):
             raise InputError(f"{path} cannot be read: {error.strerror}") from None

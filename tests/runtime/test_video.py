@@ -103,3 +103,10 @@ def test_a_matroska_file_that_lost_only_its_last_frame_says_so(tmp_path, clip):
     path = write_video(tmp_path / "a.mkv", clip)
     path.write_bytes(path.read_bytes()[:-300])
     assert len(read_until_fault(path)) == len(clip) - 1
+
+
+def test_a_tag_that_is_not_utf8_does_no_harm(tmp_path, clip):
+    path = write_video(tmp_path / "a.mp4", clip[:2])
+    head, _, tail = path.read_bytes().rpartition(b"Lavf")
+    path.write_bytes(head + b"\xe9t\xe9 " + tail)
+    assert len(list(read_video(path))) == 2
