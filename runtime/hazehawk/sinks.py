@@ -111,7 +111,7 @@ class VideoWriter(ExitStack):
         options = {"preset": "superfast", "crf": str(self._quality), "bf": "0"}
         stream = container.add_stream("libx264", 30, options)
         stream.width, stream.height = width + width % 2, height + height % 2
-        stream.pix_fmt, stream.thread_type = "yuv420p", "FRAME"
+        stream.pix_fmt, stream.codec_context.thread_type = "yuv420p", "FRAME"
         stream.time_base = stream.codec_context.time_base = Fraction(1, _TICKS_PER_S)
         stream.codec_context.colorspace, stream.codec_context.color_range = 6, 1  # BT.601, limited
         self.callback(lambda: self._mux(container, stream.encode()))

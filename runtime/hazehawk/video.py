@@ -72,7 +72,8 @@ def read_video(path: Path) -> Iterator[Frame]:
     with container:
         pixels = stream.codec_context.width * stream.codec_context.height
         threaded = pixels > _THREADED_ABOVE_PIXELS or (os.cpu_count() or 1) > 4
-        stream.thread_type, stream.thread_count = "AUTO", 0 if threaded else 1
+        stream.codec_context.thread_type = "AUTO"
+        stream.codec_context.thread_count = 0 if threaded else 1
         period_s = 1 / float(stream.guessed_rate or 25)
         faults: list[str] = []
         read = Extent()
