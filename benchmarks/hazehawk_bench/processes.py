@@ -81,7 +81,7 @@ def _figures(subject: _Subject, asked: int) -> dict[str, Any]:
     rates = [round(len(each["frames"]) / each["wall_s"], 1) for each in rounds]
     cpu_s = sum(each["cpu_s"] for each in rounds)
     figures = subject.about | {
-        "fps": statistics.median(rates),
+        "fps": round(statistics.median(rates), 1),
         "fps_rounds": rates,
         "frames": len(latencies),
         "latency_ms": percentiles(latencies),

@@ -51,7 +51,7 @@ class CpuCascade:
         }
         self._enhancer_lock = threading.Lock()
         self._shelf: Shelf[tuple[Size, int], _Slot] = Shelf(_SHAPES_KEPT * self._cores)
-        self._spread = lru_cache(maxsize=2)(ByteTone)
+        self._spread = lru_cache(maxsize=4)(ByteTone)
 
     def process(self, frame: Frame) -> Result:
         return self._begin(frame, self._cores)()
@@ -91,6 +91,8 @@ class CpuCascade:
         correction = None
         if frame.smoother and self._enhancers:
             correction = frame.smoother.follow(image, frame.time_s, partial(self._estimate, frame))
+            if correction.stages:  # here once, or each worker would spread the same maps
+                self._spread(correction.tone, (image.shape[1], image.shape[0]))
         return partial(self._finish, frame, picture, image, correction, threads)
 
     def _finish(

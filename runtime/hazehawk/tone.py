@@ -20,7 +20,7 @@ GATE_OPENS, GATE_FULL = 0.0, 1.0  # the gate logits between which `auto` blends 
 MIN_WEIGHT = 0.01  # below this a stage is off, and leaves the pixels exactly as they were
 SMOOTHING_S = 0.4  # the time constant with which a video's correction follows its scene
 CUT_RATIO = 1.25  # a change of mean level this large is a cut or an exposure step: follow at once
-_REFRESH_S = 0.09  # maps this fresh are used again
+_REFRESH_S = 0.15  # maps this fresh are used again
 
 
 @dataclass(frozen=True, slots=True, eq=False)

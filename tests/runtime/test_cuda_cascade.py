@@ -137,7 +137,7 @@ def test_a_videos_correction_follows_as_on_the_cpu(gpu, image):
     def video():
         smoother = Smoother()
         return [
-            Frame(Picture.from_array(p), "", i, i / 10, smoother) for i, p in enumerate(pictures)
+            Frame(Picture.from_array(p), "", i, i / 5, smoother) for i, p in enumerate(pictures)
         ]
 
     cpu = Pipeline(size=128, backend="onnxruntime", precision="fp16").stream(video())
