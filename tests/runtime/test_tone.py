@@ -31,7 +31,7 @@ def test_bands_and_bytes_match_the_plain_formula(image, seed):
 
 @pytest.mark.parametrize(
     ("level", "time_s", "gain"),
-    [(100, 0.03, 1), (100, 0.4, 1 + 2 * (1 - np.exp(-1))), (100, -5, 3), (40, 0.03, 3)],
+    [(100, 0.03, 1), (100, 0.7, 1 + 2 * (1 - np.exp(-1))), (100, -5, 3), (40, 0.03, 3)],
     ids=["fresh maps are kept", "one time constant", "the clock went back", "a cut"],
 )
 def test_a_video_follows_a_new_estimate(level, time_s, gain):
