@@ -19,7 +19,7 @@ _BAND_PIXELS = 1 << 16  # a large picture is corrected in bands, to bound memory
 GATE_OPENS, GATE_FULL = 0.0, 1.0  # the gate logits between which `auto` blends a stage in
 MIN_WEIGHT = 0.01  # below this a stage is off, and leaves the pixels exactly as they were
 SMOOTHING_S = 0.7  # the time constant with which a video's correction follows its scene
-CUT_RATIO = 1.25  # a change of mean level this large is a cut or an exposure step: follow at once
+CUT_RATIO = 1.06  # a change of mean level this large between estimates is followed at once
 _REFRESH_S = 0.15  # maps this fresh are used again
 
 
