@@ -37,6 +37,7 @@ class Frame:
     smoother: Smoother | None = None
     arrived_ns: int = field(default_factory=time.monotonic_ns)
     spans: list[Span] | None = None  # given a list, the cascade notes each stage's time in it
+    capture_ns: int | None = None  # a live frame's, on CLOCK_MONOTONIC
 
     def note(self, stage: str, start_ns: int) -> int:
         """Note a stage that this thread has just finished. Returns the time."""
@@ -69,6 +70,7 @@ class Result:
     is_still: bool
     picture: Picture | None = None  # kept only on request: a list of results stays small
     status: str = "ok"  # or "non_finite": a network gave NaN, and the frame was not seen
+    capture_ns: int | None = None
 
     @classmethod
     def of(
@@ -84,7 +86,7 @@ class Result:
         return cls(
             frame.index, frame.source, frame.time_s, *picture.size_wh, latency_ms,
             found if finite else Detections.empty(found.classes), correction,
-            frame.smoother is None, picture, "ok" if finite else "non_finite",
+            frame.smoother is None, picture, "ok" if finite else "non_finite", frame.capture_ns,
         )  # fmt: skip
 
     @property
@@ -109,6 +111,7 @@ class Result:
             "source": self.source,
             "status": self.status,
             "time_s": round(self.time_s, 6),
+            **({} if self.capture_ns is None else {"capture_ns": self.capture_ns}),
             "width": self.width,
             "height": self.height,
             "latency_ms": round(self.latency_ms, 2),

@@ -10,6 +10,9 @@ from typing import Any, Protocol, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from hazehawk.bundle import StageName
+from hazehawk_data.dataset import Dataset
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -34,6 +37,14 @@ class Task(Protocol):
 
     def finish(self, model: nn.Module) -> dict[str, float]:
         """Last touches to the trained model, and its figures on the flights set aside."""
+
+
+@dataclass(frozen=True, slots=True)
+class Preset:
+    stage: StageName
+    network: Callable[[Any], nn.Module]  # from a config, which it keeps as `.config`
+    config: Any  # a frozen dataclass of JSON's types; a detector's has `classes`
+    task: Callable[[Dataset, Dataset, torch.device], Task]
 
 
 def fused(function: _Function, device: torch.device) -> _Function:
