@@ -43,6 +43,8 @@ _HELP = {
     "precision": (None, "auto is INT8 on a CPU and FP16 on a GPU."),
     "mode": (None, "One frame at a time, or several overlapped."),
     "engines": ("DIR", "TensorRT engines, if not $HAZEHAWK_ENGINES or the user's cache."),
+    "tile": (None, "Also detect in overlapping tiles at the frame's own resolution."),
+    "track": (None, "Give each object in a video an identity that lasts from frame to frame."),
 }
 
 
@@ -62,7 +64,8 @@ def pipeline_options(*names: str) -> Callable[[F], F]:
             metavar, text = _HELP[name]
             kind = click.Choice(CHOICES[name]) if name in CHOICES else None
             flag, default = f"--{name.replace('_', '-')}", getattr(Options(), name)
-            command = click.option(flag, default=default, type=kind, metavar=metavar, help=text)(
+            how: dict[str, Any] = {"is_flag": True} if default is False else {"type": kind}
+            command = click.option(flag, default=default, metavar=metavar, help=text, **how)(
                 command
             )
         return command

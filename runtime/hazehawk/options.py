@@ -36,6 +36,8 @@ class Options:
     precision: Literal["auto", "fp32", "fp16", "int8"] = "auto"
     mode: Literal["latency", "throughput"] = "throughput"
     engines: str | os.PathLike[str] | None = None  # the folder of TensorRT engines
+    tile: bool = False
+    track: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -47,6 +49,9 @@ class Options:
                 raise InputError(
                     f"{name} must be a whole number from {low} to {high}, not {value!r}"
                 )
+        for name in ("tile", "track"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise InputError(f"{name} must be true or false, not {value!r}")
         if not (isinstance(self.conf, numbers.Real) and 0 <= self.conf <= 1):
             raise InputError(f"conf must be from 0 to 1, not {self.conf!r}")
 

@@ -65,7 +65,8 @@ class Pipeline:
         if isinstance(source, str | os.PathLike):
             source = Files(source)
         if isinstance(source, Files):
-            frames = source.frames(None if pictures else int(self.options.size))
+            whole = pictures or self.options.tile
+            frames = source.frames(None if whole else int(self.options.size))
             return self._results(frames, source, pictures)
         frames = (_frame(item, index, pictures) for index, item in enumerate(source))
         return self._results(frames, None, pictures)
