@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 import zipfile
 from pathlib import Path
+from typing import cast
 
 import cv2
 import numpy as np
@@ -67,8 +68,9 @@ def _to_bgr(image: Image.Image, name: str) -> Pixels:
     if image.mode != "RGB":
         image.info.pop("transparency", None)
         image = image.convert("RGB")
-    packed = np.frombuffer(image.tobytes("raw", "BGR"), np.uint8)
-    return packed.reshape(image.height, image.width, 3)
+    # Pillow holds RGBX, and packs any other order a byte at a time with the GIL held.
+    padded = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8)
+    return cast(Pixels, cv2.cvtColor(padded.reshape(*image.size[::-1], 4), cv2.COLOR_RGBA2BGR))
 
 
 def write_png(path: Path, image_bgr: Pixels) -> None:
