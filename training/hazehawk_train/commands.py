@@ -29,6 +29,13 @@ _AMOUNT = click.FloatRange(0, 1e6, min_open=True)
 @click.option(
     "--rate", type=_AMOUNT, metavar="X", help="The peak learning rate, if not the recipe's."
 )
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Change a field of the model's config, as to switch a module off. Repeatable.",
+)
 @click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
 @click.option("--licence", default="that of its training data", help="Stored with the weights.")
 @seed_option
@@ -41,11 +48,16 @@ def train(
     resume: bool,
     init: str | None,
     rate: float | None,
+    settings: tuple[str, ...],
     device: str,
     licence: str,
     seed: int,
 ) -> None:
-    """Train MODEL: flight (the detector), flight-dehaze or flight-illumination."""
+    """Train MODEL.
+
+    The detectors are flight, gdeim-sf-n, gdeim-sf-s, yolo-gml-n and yolo-gml-s; the enhancers are
+    flight-dehaze and flight-illumination.
+    """
     if minutes and epochs:
         raise InputError("give --minutes or --epochs, not both")
     from hazehawk_train.loop import Budget
@@ -63,6 +75,7 @@ def train(
         seed=seed,
         rate=rate,
         licence=licence,
+        settings=settings,
     )
     for name, value in figures.items():
         log.info("On the flights set aside, %s is %.3f.", name, value)

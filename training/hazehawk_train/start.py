@@ -5,20 +5,24 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from hazehawk.errors import InputError, SetupError
 from hazehawk.files import require_unused
 from hazehawk_data.dataset import Dataset
 from hazehawk_data.readers import open_dataset
 from hazehawk_train.checkpoint import Checkpoint, load_checkpoint
-from hazehawk_train.flight import DetectorConfig
 from hazehawk_train.loop import STATE_FILE, Budget, Run, read_run, train
 from hazehawk_train.models import preset
+from hazehawk_train.settings import with_settings
 from hazehawk_train.stepper import Stepper
+from hazehawk_train.task import Preset
 
 log = logging.getLogger("hazehawk.train")
 
@@ -38,9 +42,11 @@ def train_model(
     seed: int = 0,
     rate: float | None = None,
     licence: str = "that of its training data",
+    settings: Sequence[str] = (),
 ) -> dict[str, float]:
     """Train preset `name` into the folder `out`. Resuming keeps the run's budget by default."""
     kind = preset(name)
+    with_settings(kind.config, settings)  # a slip shows before the data is read
     target = _device(device)
     dataset = open_dataset(data)
     names = [sample.name for sample in dataset.samples]
@@ -53,13 +59,15 @@ def train_model(
             raise InputError(f"{out} holds a run of {run.model} on other data or of another model")
         run.budget = budget or run.budget
         start = load_checkpoint(str(out))
+        if with_settings(start.model.config, settings) != start.model.config:
+            raise InputError(f"{out} holds a run with other settings; resume it without --set")
         start = replace(start, origin=start.origin.rpartition("; ")[0])
     else:
         if not resume:
             require_unused(out, "add --resume to go on with that run, or choose another --out")
         run = Run(name, digest, budget or DEFAULT_BUDGET, seed, rate)
         torch.manual_seed(seed)
-        start = _first_weights(name, training, init, licence)
+        start = _first_weights(name, training, init, licence, settings)
     out.mkdir(parents=True, exist_ok=True)
     log.info(
         "Training %s on %s from step %d: %d images, %d more set aside.",
@@ -84,22 +92,39 @@ def _device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def _first_weights(name: str, training: Dataset, init: str | None, licence: str) -> Checkpoint:
+def _first_weights(
+    name: str, training: Dataset, init: str | None, licence: str, settings: Sequence[str]
+) -> Checkpoint:
     """Random weights, or those of `init` wherever they still mean the same."""
     kind = preset(name)
     parent = load_checkpoint(init) if init else None
     if parent and parent.name != name:
         raise InputError(f"{init} is a checkpoint of {parent.name}, not of {name}")
-    config = inherited = parent.model.config if parent else kind.config
-    if isinstance(config, DetectorConfig):
+    config = with_settings(parent.model.config if parent else kind.config, settings)
+    if hasattr(config, "classes"):
         config = replace(config, classes=training.classes)
-    model = kind.network(config)
+    try:
+        model = kind.network(config)
+    except (ValueError, RuntimeError, ZeroDivisionError, IndexError) as error:
+        raise InputError(f"{name} cannot be built with {' '.join(settings)}: {error}") from None
     origin = f"trained on {len(training.samples)} images"
     if parent:
-        stale = ("calibration",) if config == inherited else ("calibration", "head.")
-        weights = {k: v for k, v in parent.model.state_dict().items() if not k.startswith(stale)}
-        model.load_state_dict(weights, strict=False)
+        model.load_state_dict(_inherited(kind, parent.model, model), strict=False)
         origin = f"{parent.origin}; then {origin}"
         if licence != parent.licence:
             licence = f"{parent.licence}, and {licence}"
     return Checkpoint(name, model, origin, licence)
+
+
+def _inherited(kind: Preset, parent: nn.Module, model: nn.Module) -> dict[str, Tensor]:
+    """A tensor speaks of the classes if one more class would change its shape."""
+    old: Any = parent.config
+    new: Any = model.config
+    peers = [model.state_dict()]
+    if getattr(old, "classes", None) != getattr(new, "classes", None):
+        peers.append(kind.network(replace(new, classes=(*new.classes, ""))).state_dict())
+    return {
+        key: tensor
+        for key, tensor in parent.state_dict().items()
+        if key != "calibration" and all(key in p and p[key].shape == tensor.shape for p in peers)
+    }

@@ -1,13 +1,14 @@
-"""One optimisation step: Muon on the convolutions, AdamW on the rest, and the weights' average."""
+"""One optimisation step: Muon on the hidden layers, AdamW on the rest, and the weights' average."""
 
 from __future__ import annotations
 
 import copy
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from hazehawk_train.task import Task, has_bf16
+from hazehawk_train.task import Readout, Task, has_bf16
 
 _EAGER_STEPS = 3  # cuDNN picks its algorithms and the optimiser allocates before a capture
 
@@ -23,12 +24,7 @@ class Stepper:
         self.model = model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self.average = copy.deepcopy(self.model).eval().requires_grad_(False)
         self._task, self._device = task, device
-        # Layers that read pixels or write outputs are too narrow to orthogonalise.
-        self._matrices = [
-            module.weight
-            for module in model.modules()
-            if isinstance(module, nn.Conv2d) and module.bias is None and module.in_channels > 8
-        ]
+        self._matrices = [module.weight for module in model.modules() if _is_hidden(module)]
         self._momenta = [torch.zeros_like(weight) for weight in self._matrices]
         self._rate, self._blend = torch.zeros((), device=device), torch.ones((), device=device)
         others = [p for p in model.parameters() if not any(p is m for m in self._matrices)]
@@ -36,6 +32,11 @@ class Stepper:
         self._adam = torch.optim.AdamW(
             others, self._rate, (0.9, 0.99), weight_decay=0.01, foreach=on_gpu, capturable=on_gpu
         )
+        self._means, self._current = (
+            [tensor for tensor in network.state_dict().values() if tensor.is_floating_point()]
+            for network in (self.average, self.model)
+        )
+        self._parameters = list(model.parameters())
         self._steps = 0
         self._graph: torch.cuda.CUDAGraph | None = None
         self._losses: dict[str, Tensor] = {}
@@ -77,27 +78,36 @@ class Stepper:
         torch.stack(list(losses.values())).sum().backward()  # type: ignore[no-untyped-call]
         self._losses = {name: loss.detach() for name, loss in losses.items()}
         with torch.no_grad():
-            nn.utils.clip_grad_norm_(self.model.parameters(), 10.0)
+            nn.utils.clip_grad_norm_(self._parameters, 10.0)
             self._adam.step()
             for weight, momentum in zip(self._matrices, self._momenta, strict=True):
                 self._muon(weight, momentum)
-            pairs = zip(
-                self.average.state_dict().values(), self.model.state_dict().values(), strict=True
-            )
-            for mean, current in pairs:
-                if mean.is_floating_point():
-                    mean.lerp_(current, self._blend)
+            for mean, current in zip(self._means, self._current, strict=True):
+                mean.lerp_(current, self._blend)
 
     def _muon(self, weight: Tensor, momentum: Tensor) -> None:
-        assert weight.grad is not None
+        if weight.grad is None:
+            return
         momentum.lerp_(weight.grad, 0.05)
         update = weight.grad.lerp(momentum, 0.95).flatten(1)
         update = update / (update.norm() + 1e-12)
         if has_bf16(self._device):
             update = update.bfloat16()
+        tall = update.shape[0] > update.shape[1]
+        update = update.T if tall else update
         for _ in range(5):  # Newton-Schulz: singular values go to about 1
             gram = update @ update.T
             polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
             update = torch.addmm(update, polynomial, update, beta=3.4445)
+        update = update.T if tall else update
         adam_like = update.reshape(weight.shape) * (0.2 * max(update.shape) ** 0.5)
         weight.sub_(adam_like.float().add_(weight, alpha=self._task.recipe.decay).mul_(self._rate))
+
+
+def _is_hidden(module: nn.Module) -> TypeGuard[nn.Conv2d | nn.Linear]:
+    """Layers that read pixels or one channel (depthwise), or write outputs, are not for Muon."""
+    if isinstance(module, nn.Conv2d):
+        return module.bias is None and module.weight.shape[1] > 8
+    if isinstance(module, nn.Linear):
+        return not isinstance(module, Readout) and min(module.weight.shape) > 8
+    return False

@@ -47,6 +47,10 @@ class Preset:
     task: Callable[[Dataset, Dataset, torch.device], Task]
 
 
+class Readout(nn.Linear):
+    """A linear layer that writes a prediction, which Muon therefore leaves to AdamW."""
+
+
 def fused(function: _Function, device: torch.device) -> _Function:
     """On a GPU, a chain of per-pixel operations as one kernel; apart, they outcost the network."""
     if device.type != "cuda" or not importlib.util.find_spec("triton"):
