@@ -31,9 +31,20 @@ class Crops(NamedTuple):
 
 
 class CropSampler:
-    def __init__(self, bank: Bank, dice: TorchDice, batch: int, side: int) -> None:
+    """With `weather`, every batch holds each of the four kinds, so it needs four crops or more."""
+
+    def __init__(
+        self,
+        bank: Bank,
+        dice: TorchDice,
+        batch: int,
+        side: int,
+        frame_side_px: tuple[float, float] = FRAME_SIDE_PX,
+        weather: bool = True,
+    ) -> None:
         self._bank, self._dice, self._batch, self._side = bank, dice, batch, side
-        self._counts = [max(1, round(share * batch)) for share in _SHARES.values()]
+        self._frame_side_px = frame_side_px
+        self._counts = [max(1, round(share * batch)) for share in _SHARES.values() if weather]
         self._view = fused(bank.view, dice.device)
         self._recolour = fused(augment.recolour, dice.device)
         self._refocus = fused(augment.refocus, dice.device)
@@ -56,7 +67,7 @@ class CropSampler:
             ]
         )
         size = bank.sizes_wh[index]
-        zoom = log_between(dice, FRAME_SIDE_PX, batch).view(-1, 1) / size.amax(1, keepdim=True)
+        zoom = log_between(dice, self._frame_side_px, batch).view(-1, 1) / size.amax(1, True)
         zoom = zoom * log_between(dice, (0.87, 1.15), batch, 2).view(-1, 2)
         centre = self._centres(index, side / zoom)
 
@@ -66,7 +77,9 @@ class CropSampler:
         turn = torch.stack([cos * mirror, -sin, sin * mirror, cos], dim=1).view(-1, 2, 2)
         images, inside = self._view(index, centre, turn / zoom[:, :, None], side, side)
         images = self._refocus(dice, self._recolour(dice, images))
-        images = torch.where(inside, self._weather(images, bank.is_night[index]), PAD_LEVEL / 255)
+        if degraded:
+            images = self._weather(images, bank.is_night[index])
+        images = torch.where(inside, images, PAD_LEVEL / 255)
 
         low, high = bank.boxes_xyxy[index].chunk(2, dim=2)
         middle = (((low + high) / 2 - centre[:, None]) * zoom[:, None]) @ turn + side / 2

@@ -1,23 +1,26 @@
-"""Training the `flight` detector."""
+"""What training any detector takes, and `flight`'s task."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hazehawk.boxes import Selection, decode_grid
-from hazehawk.picture import fit
+from hazehawk.boxes import Selection, decode_grid, to_frame
+from hazehawk.detections import Detections
+from hazehawk.picture import Picture, Size, fit
 from hazehawk.tone import PAD_LEVEL
 from hazehawk_data import visdrone
-from hazehawk_data.dataset import Dataset
+from hazehawk_data.dataset import Dataset, Sample
 from hazehawk_data.matching import drop_ignored, hits
 from hazehawk_data.render import TRAINING_SEED, rendered_dataset
 from hazehawk_train.bank import Bank, TorchDice
 from hazehawk_train.crops import FRAME_SIDE_PX, Crops, CropSampler
+from hazehawk_train.detector import BoxDetector
 from hazehawk_train.flight import Detector
 from hazehawk_train.grid_loss import grid_loss
 from hazehawk_train.task import Recipe, mixed_precision
@@ -27,28 +30,33 @@ _CALIBRATION_SIZE = 640
 _MIN_CALIBRATION_HITS = 50
 
 
-class DetectTask:
-    def __init__(self, train: Dataset, aside: Dataset, device: torch.device) -> None:
+class CropTask:
+    """Crops to learn from, and score calibration at the end. A detector's task adds `losses`."""
+
+    def __init__(
+        self,
+        train: Dataset,
+        aside: Dataset,
+        device: torch.device,
+        batch: int,
+        side: int,
+        frame_side_px: tuple[float, float] = FRAME_SIDE_PX,
+        weather: bool = True,
+    ) -> None:
         samples = train.samples
         if train.classes == visdrone.CLASSES:
             samples += rendered_dataset(int(_RENDERED_SHARE * len(samples)), TRAINING_SEED).samples
-        batch, side = (96, 256) if device.type == "cuda" else (16, 192)
         self.recipe = Recipe(batch, samples_per_epoch=4 * len(samples))
-        bank = Bank(samples, int(FRAME_SIDE_PX[1]), device)
-        self._sampler = CropSampler(bank, TorchDice(device), batch, side)
-        self._aside, self._device = aside, device
+        self.bank, self.dice = Bank(samples, int(frame_side_px[1]), device), TorchDice(device)
+        self.sampler = CropSampler(self.bank, self.dice, batch, side, frame_side_px, weather)
+        self.aside, self.device = aside, device
 
-    def draw(self) -> Crops:
-        return self._sampler()
-
-    def losses(self, model: nn.Module, batch: Crops) -> dict[str, Tensor]:
-        with mixed_precision(self._device):
-            grid = model(batch.images)
-        return grid_loss(grid, batch)
+    def draw(self) -> Any:
+        return self.sampler()
 
     def finish(self, model: nn.Module) -> dict[str, float]:
         """Fit the scores to the odds of being right, on the flights set aside."""
-        assert isinstance(model, Detector)
+        assert isinstance(model, Detector | BoxDetector)
         logits, right, objects = self._outcomes(model)
         if min(right.sum(), (1 - right).sum()) < _MIN_CALIBRATION_HITS:
             return {}
@@ -66,23 +74,63 @@ class DetectTask:
             "recall": float(accepted.sum() / objects),
         }
 
-    @torch.no_grad()
-    def _outcomes(self, model: Detector) -> tuple[Tensor, Tensor, int]:
+    def _outcomes(self, model: Detector | BoxDetector) -> tuple[Tensor, Tensor, int]:
         """Every detection's logit, whether it was right, and the number of objects."""
-        selection = Selection.of(self._aside.classes, conf=0.05, max_det=500)
+        selection = Selection.of(self.aside.classes, conf=0.05, max_det=500)
         scores: list[Any] = [np.zeros(0)]
         right, objects = scores.copy(), 0
-        for sample in self._aside.samples:
-            picture = sample.read(_CALIBRATION_SIZE)
-            width, height = content = fit(picture.size_wh, _CALIBRATION_SIZE)
-            image = torch.tensor(picture.bgr(content), device=self._device).permute(2, 0, 1)
-            padding = (0, -width % model.STRIDE, 0, -height % model.STRIDE)
-            grid = model(F.pad(image[None], padding, value=PAD_LEVEL) / 255)[0].cpu().numpy()
-            found, truth = drop_ignored(
-                decode_grid(grid, selection, content, picture.size_wh), sample
-            )
+        for sample in self.aside.samples:
+            found, truth = drop_ignored(detect(model, sample, selection), sample)
             scores.append(found.scores)
             right.append(hits(found, truth))
             objects += len(truth.class_ids)
         logits = torch.tensor(np.concatenate(scores)).float().logit(1e-6)
         return logits, torch.tensor(np.concatenate(right)).float(), objects
+
+
+class DetectTask(CropTask):
+    def __init__(self, train: Dataset, aside: Dataset, device: torch.device) -> None:
+        batch, side = (96, 256) if device.type == "cuda" else (16, 192)
+        super().__init__(train, aside, device, batch, side)
+
+    def losses(self, model: nn.Module, batch: Crops) -> dict[str, Tensor]:
+        with mixed_precision(self.device):
+            grid = model(batch.images)
+        return grid_loss(grid, batch)
+
+
+def letterbox(picture: Picture, size: int, stride: int) -> tuple[Tensor, Size]:
+    """A batch of one, as the runtime presents it, and the size that the picture fills in it."""
+    width, height = content = fit(picture.size_wh, size)
+    image = torch.tensor(picture.bgr(content)).permute(2, 0, 1)
+    padding = (0, -width % stride, 0, -height % stride)
+    return F.pad(image[None], padding, value=PAD_LEVEL) / 255, content
+
+
+@torch.no_grad()
+def detect(
+    model: Detector | BoxDetector,
+    sample: Sample,
+    selection: Selection,
+    size: int = _CALIBRATION_SIZE,
+) -> Detections:
+    """What an evaluating model finds in a whole image, with uncalibrated scores."""
+    picture = sample.read(size)
+    image, content = letterbox(picture, size, model.STRIDE)
+    image = image.to(model.calibration.device)
+    if isinstance(model, Detector):
+        return decode_grid(model(image)[0].cpu().numpy(), selection, content, picture.size_wh)
+    rows = model.boxes(image)[0].cpu().numpy()
+    row, class_ids = np.nonzero(rows[:, 4:] >= selection.min_logits)
+    best = np.argsort(-rows[row, 4 + class_ids])[:4096]
+    row, class_ids = row[best], class_ids[best]
+    boxes, logits = rows[row, :4].clip(0, content * 2), rows[row, 4 + class_ids]
+    kept = np.arange(len(boxes))
+    if model.SUPPRESS:
+        xywh = np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
+        rank = (len(kept) - kept).astype(np.float32)
+        kept = np.asarray(cv2.dnn.NMSBoxesBatched(xywh, rank, class_ids.astype(np.int32), 0, 0.5), np.intp)  # type: ignore[arg-type]  # noqa: E501  # fmt: skip
+    kept = kept[: selection.max_det]
+    return to_frame(
+        boxes[kept], logits[kept], class_ids[kept], selection.classes, content, picture.size_wh
+    )

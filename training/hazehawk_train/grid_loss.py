@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from hazehawk.boxes import CELL_PX, MAX_LOG_SIDE, SIDE_PX
 from hazehawk_data.dataset import IGNORED
 from hazehawk_train.crops import Crops
+from hazehawk_train.overlaps import iou_and_giou
 
 _REACH = 2  # an object's candidates are the cells this near to its centre
 _POSITIVES = 6
@@ -38,7 +39,10 @@ def grid_loss(grid: Tensor, crops: Crops) -> dict[str, Tensor]:
     shape = shapes.gather(1, cell.flatten(1)[..., None].expand(-1, -1, 4)).view(*cell.shape, 4)
     middle = (cell_xy + 0.5 + shape[..., :2]) * CELL_PX
     half = shape[..., 2:].clamp(max=MAX_LOG_SIDE).exp() * (SIDE_PX / 2)
-    iou, giou = _overlaps(middle - half, middle + half, centre - side / 2, centre + side / 2)
+    iou, giou = iou_and_giou(
+        torch.cat([middle - half, middle + half], dim=-1),
+        torch.cat([centre - side / 2, centre + side / 2], dim=-1),
+    )
 
     with torch.no_grad():
         score = logits.flatten(1).gather(1, entry).view_as(iou).sigmoid()
@@ -68,20 +72,6 @@ def _assign(score: Tensor, iou: Tensor, cell: Tensor, allowed: Tensor, cell_coun
     alignment = alignment * won
     best = (overlap * won).amax(dim=-1, keepdim=True).clamp(0.15, 1)
     return alignment / alignment.amax(dim=-1, keepdim=True).clamp(min=1e-20) * best
-
-
-def _overlaps(
-    low: Tensor, high: Tensor, true_low: Tensor, true_high: Tensor
-) -> tuple[Tensor, Tensor]:
-    """IoU and generalised IoU."""
-
-    def area(sides: Tensor) -> Tensor:
-        return sides[..., 0] * sides[..., 1]  # prod's backward pass waits for the GPU
-
-    shared = area((high.minimum(true_high) - low.maximum(true_low)).clamp(min=0))
-    union = area(high - low) + area(true_high - true_low) - shared
-    hull = area(high.maximum(true_high) - low.minimum(true_low))
-    return shared / union, shared / union - 1 + union / hull
 
 
 def _covered(regions_xyxy: Tensor, rows: int, columns: int) -> Tensor:
