@@ -5,13 +5,15 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import shlex
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from hazehawk.errors import InputError
 from hazehawk.files import atomic, require_unused
+from hazehawk.options import SIZE_RANGE
 
 VERSION = 1
 SHIPPED = Path(__file__).parent / "bundles"
@@ -21,16 +23,32 @@ Precision = Literal["fp32", "fp16", "int8"]
 ENHANCERS: tuple[StageName, ...] = ("dehaze", "illumination")
 STAGES: tuple[StageName, ...] = (*ENHANCERS, "detect")
 
+RESIZES = ("letterbox", "centred", "stretch", "unpadded")
+FILTERS = ("area", "linear", "antialiased")
+_CHECKPOINTS_ONLY = ("gdeim-sf-n", "yolo-gml-n")
+_UNTRAINED = ("gdeim-sf-s", "yolo-gml-s")
+
 
 @dataclass(frozen=True, slots=True)
 class Contract:
-    """What a stage's graph takes and gives."""
+    """What a stage's graph takes and gives. docs/formats.md defines each field."""
 
     kind: str
     resize: str
     normalisation: str
     stride: int
     decoder: str
+    # The rest are for the `boxes` decoder, and are stored only where they differ from these.
+    nms_iou: float | None = None  # None: the best scores, with no suppression
+    best_class: bool = False  # a row may give only its best class
+    filter: str = "area"
+    native_wh: tuple[int, int] | None = None  # the input that the model was made for
+    fixed: bool = False  # and the only one that its graph takes
+
+
+def boxes_contract(stride: int, nms_iou: float | None, **rest: Any) -> Contract:
+    """For a detector that outputs boxes and logits, as `hazehawk.boxes` describes."""
+    return replace(GRID, stride=stride, decoder="boxes", nms_iou=nms_iou, **rest)
 
 
 MAPS = Contract("maps", "thumbnail", "nhwc-bgr-0-255", 8, "tone")
@@ -63,9 +81,10 @@ class Stage:
 
     def graph(self, precision: Precision) -> Graph:
         if precision not in self.graphs:
+            calibrate = "run hazehawk export with --calibrate FOLDER, or " * (precision == "int8")
             raise InputError(
                 f"{self.graphs['fp32'].path.parent} has no {precision} {self.name} graph;"
-                " run hazehawk export with --calibrate FOLDER, or choose another --precision"
+                f" {calibrate}choose another --precision"
             )
         return self.graphs[precision]
 
@@ -75,10 +94,7 @@ def load_bundle(name_or_path: str | os.PathLike[str]) -> dict[StageName, Stage]:
     folder = _folder(name_or_path)
     path = folder / "manifest.json"
     if not path.is_file():
-        raise InputError(
-            f"{name_or_path} is neither a bundle's folder nor one of:"
-            f" {', '.join(os.listdir(SHIPPED))}. hazehawk export makes a bundle from a checkpoint"
-        )
+        raise InputError(_not_a_bundle(os.fspath(name_or_path)))
     try:
         manifest = json.loads(path.read_bytes())
         if manifest["version"] != VERSION:
@@ -118,7 +134,7 @@ def write_bundle(folder: Path, stages: list[tuple[Stage, dict[Precision, bytes]]
                 files[precision] = {"file": file, "sha256": hashlib.sha256(content).hexdigest()}
             about = {"origin": stage.origin, "licence": stage.licence, "graphs": files}
             manifest["stages"][stage.name] = (
-                asdict(stage.contract) | about | {"ranges": stage.ranges}
+                _stored(stage.contract) | about | {"ranges": stage.ranges}
             )
         (draft / "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n")
 
@@ -127,10 +143,58 @@ def _folder(name_or_path: str | os.PathLike[str]) -> Path:
     return SHIPPED / name_or_path if name_or_path in os.listdir(SHIPPED) else Path(name_or_path)
 
 
+def _not_a_bundle(name: str) -> str:
+    if name in _CHECKPOINTS_ONLY:
+        return (
+            f"{name} ships as a checkpoint. Make its bundle, which needs hazehawk[train], with:"
+            f" hazehawk export {name} --out {name}"
+        )
+    if name in _UNTRAINED:
+        return (
+            f"{name} has no weights. Train it with: hazehawk train {name} --data DATASET"
+            f" --out runs/{name}, then: hazehawk export runs/{name} --out {name}"
+        )
+    if name.lower().endswith((".onnx", ".safetensors")) and os.path.isfile(name):
+        return f"{name} is not a bundle. Run: hazehawk export {shlex.quote(name)} --out BUNDLE"
+    return (
+        f"{name} is neither a bundle's folder nor one of: {', '.join(os.listdir(SHIPPED))}."
+        " hazehawk export makes a bundle from a checkpoint or an ONNX detector"
+    )
+
+
+def _stored(contract: Contract) -> dict[str, Any]:
+    values = asdict(contract)
+    return {f.name: values[f.name] for f in fields(Contract) if values[f.name] != f.default}
+
+
+def _contract(name: StageName, entry: dict[str, Any]) -> Contract:
+    given = {
+        f.name: entry[f.name] for f in fields(Contract) if f.default is MISSING or f.name in entry
+    }
+    if given.get("native_wh") is not None:
+        given["native_wh"] = tuple(given["native_wh"])
+    contract = Contract(**given)
+    known = (contract == GRID or _is_boxes(contract)) if name == "detect" else contract == MAPS
+    if not known:
+        raise ValueError(f"this release cannot run a {name} stage with {given}")
+    return contract
+
+
+def _is_boxes(c: Contract) -> bool:
+    sides = c.native_wh or ()
+    return (
+        (c.kind, c.normalisation, c.decoder) == (GRID.kind, GRID.normalisation, "boxes")
+        and c.resize in RESIZES
+        and c.filter in FILTERS
+        and (c.nms_iou is None or 0 <= c.nms_iou <= 1)
+        and all(isinstance(n, int) and 1 <= n <= SIZE_RANGE[1] for n in (c.stride, *sides))
+        and all(isinstance(flag, bool) for flag in (c.best_class, c.fixed))
+        and len(sides) in ((2,) if c.fixed else (0, 2))
+    )
+
+
 def _stage(name: StageName, entry: dict[str, Any], classes: tuple[str, ...], folder: Path) -> Stage:
-    contract = Contract(**{key: entry[key] for key in Contract.__dataclass_fields__})
-    if contract != (GRID if name == "detect" else MAPS):
-        raise ValueError(f"this release cannot run a {name} stage with {asdict(contract)}")
+    contract = _contract(name, entry)
     graphs: dict[Any, Graph] = {}
     for precision in dict.fromkeys(["fp32", *entry["graphs"]]):
         graph = entry["graphs"][precision]

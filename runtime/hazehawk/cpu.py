@@ -16,7 +16,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from hazehawk.backends import OpenRunner, Runner
-from hazehawk.boxes import decode_grid
+from hazehawk.boxes import decode
 from hazehawk.bundle import Precision
 from hazehawk.errors import InputError, attempt
 from hazehawk.frames import Frame, Result
@@ -70,7 +70,7 @@ class CpuCascade:
                     yield future.result()
 
     def correction(self, picture: Picture) -> Correction:
-        return self._estimate(Frame(picture), picture.bgr(self._plan.content_wh(picture.size_wh)))
+        return self._estimate(Frame(picture), self._plan.scaled(picture))
 
     def buffer(self, size: int) -> Pixels:
         return np.zeros(size, np.uint8)
@@ -84,7 +84,7 @@ class CpuCascade:
         if not isinstance(picture, Picture):
             return lambda: self._begin(frame.loaded(), threads)()
         start_ns = time.monotonic_ns()
-        image = picture.bgr(self._plan.content_wh(picture.size_wh))
+        image = self._plan.scaled(picture)
         if image is picture.planes[0]:
             image = image.copy()  # the source may fill its buffer again
         frame.note("scale", start_ns)
@@ -109,19 +109,22 @@ class CpuCascade:
         slot = self._shelf.take((input_wh, threads))
         slot = slot or _Slot(self._open_runner(self._detector, input_wh, threads), input_wh)
         clock_ns = time.monotonic_ns()
-        content = slot.canvas[:height, :width]
+        left, top = origin_xy = self._plan.origin_xy((width, height), input_wh)
+        content = slot.canvas[top : top + height, left : left + width]
         if correction.stages:
             self._spread(correction.tone, (width, height)).write(image, content)
         else:
             content[:] = image
-        slot.canvas[height:] = slot.canvas[:, width:] = PAD_LEVEL
+        slot.canvas[top + height :] = slot.canvas[:, left + width :] = PAD_LEVEL
+        slot.canvas[:top] = slot.canvas[:, :left] = PAD_LEVEL
         clock_ns = frame.note("correct", clock_ns)
-        grid = slot.runner(slot.canvas)
+        output = slot.runner(slot.canvas)
         clock_ns = frame.note("detect", clock_ns)
-        finite = correction.finite and bool(np.isfinite(grid).all())
-        found = decode_grid(
-            grid if finite else grid[:0], self._plan.selection, (width, height), picture.size_wh
-        )
+        finite = correction.finite and bool(np.isfinite(output).all())
+        found = decode(
+            output if finite else output[:0], self._plan.detector.contract, self._plan.selection,
+            (width, height), picture.size_wh, origin_xy,
+        )  # fmt: skip
         frame.note("boxes", clock_ns)
         self._shelf.put((input_wh, threads), slot)
         return Result.of(frame, picture, found, correction, finite=finite)

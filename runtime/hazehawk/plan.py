@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cv2
+import numpy as np
+from PIL import Image
 
 from hazehawk.boxes import Selection
-from hazehawk.bundle import ENHANCERS, Stage, load_bundle
+from hazehawk.bundle import ENHANCERS, Contract, Stage, load_bundle
 from hazehawk.errors import InputError
 from hazehawk.options import Options
-from hazehawk.picture import Size, fit
+from hazehawk.picture import Picture, Pixels, Size, fit
+
+DEFAULT_SIZE = 640
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    options: Options
+    options: Options  # with the size that is really used
     enhancers: tuple[Stage, ...]  # in the order in which they run
     detector: Stage
     selection: Selection
@@ -32,6 +39,7 @@ class Plan:
             elif choice not in (None, "off"):
                 raise InputError(f"{choice} holds no {name} stage")
         classes = own["detect"].classes
+        options = replace(options, size=_size(options, own["detect"].contract))
         selection = Selection.of(classes, options.conf, options.max_det, options.wanted(classes))
         return cls(
             options, () if options.enhance == "off" else tuple(enhancers), own["detect"], selection
@@ -41,11 +49,77 @@ class Plan:
     def stages(self) -> tuple[Stage, ...]:
         return (*self.enhancers, self.detector)
 
+    @property
+    def decode_side(self) -> int | None:
+        """The long side to which a JPEG may shrink as it is decoded. That averages its pixels."""
+        contract = self.detector.contract
+        ours = contract.filter == "area" and contract.resize != "stretch"
+        return int(self.options.size) if ours else None
+
     def content_wh(self, frame_wh: Size) -> Size:
         """A frame's size as the detector sees it."""
-        return fit(frame_wh, int(self.options.size))
+        contract, size = self.detector.contract, int(self.options.size)
+        native = contract.native_wh
+        if contract.resize == "stretch" or (contract.fixed and contract.resize == "unpadded"):
+            return self.input_wh(fit(native or (1, 1), size))
+        if native and contract.fixed:
+            scale = min(native[0] / frame_wh[0], native[1] / frame_wh[1])
+            return max(1, round(frame_wh[0] * scale)), max(1, round(frame_wh[1] * scale))
+        if contract.resize == "unpadded":
+            limits = native if native and size == native[0] else (size, size)
+            return self.input_wh(_within_limits(frame_wh, *limits))
+        return fit(frame_wh, size)
 
     def input_wh(self, content_wh: Size) -> Size:
-        """That size padded to the detector's stride."""
-        stride = self.detector.contract.stride
+        """That size padded to the detector's stride, or to its one shape."""
+        contract = self.detector.contract
+        if contract.fixed and contract.native_wh:
+            return contract.native_wh
+        stride = contract.stride
         return content_wh[0] + -content_wh[0] % stride, content_wh[1] + -content_wh[1] % stride
+
+    def origin_xy(self, content_wh: Size, input_wh: Size) -> Size:
+        """Where the frame starts in the input."""
+        if self.detector.contract.resize != "centred":
+            return 0, 0
+        return (input_wh[0] - content_wh[0]) // 2, (input_wh[1] - content_wh[1]) // 2
+
+    def scaled(self, picture: Picture) -> Pixels:
+        """The frame at `content_wh`, through the filter that the detector was trained with."""
+        size_wh, name = self.content_wh(picture.size_wh), self.detector.contract.filter
+        if name != "area" and not picture.on_gpu:
+            resize: Any = cv2.resize if name == "linear" else _antialiased
+            picture = replace(picture, planes=tuple(resize(p, size_wh) for p in picture.planes))
+        return picture.bgr(size_wh)
+
+
+def _size(options: Options, contract: Contract) -> int:
+    """The default gives way to the size that an imported model was made for."""
+    if contract.native_wh is None:
+        return options.size or DEFAULT_SIZE
+    width, height = contract.native_wh
+    if options.size in (Options().size, max(width, height)):
+        return max(width, height)
+    if contract.fixed:
+        raise InputError(
+            f"{options.model} takes only {width}x{height}, not size {options.size};"
+            " leave the size out, or import an ONNX file of that size or with dynamic shapes"
+        )
+    return int(options.size)
+
+
+def _within_limits(frame_wh: Size, longest: int, shortest: int) -> Size:
+    """DETR's rule, with its rounding: as large as both limits allow."""
+    long, short = max(frame_wh), min(frame_wh)
+    exact = min(shortest, longest * short / long)
+    if round(exact) != short:
+        long, short = int(exact * long / short), max(1, round(exact))
+    long = min(long, longest)
+    return (long, short) if frame_wh[0] > frame_wh[1] else (short, long)
+
+
+def _antialiased(plane: Pixels, size_wh: Size) -> Pixels:
+    """Pillow's bilinear filter, which widens as it shrinks."""
+    if plane.shape[2:] == (2,):  # Pillow would take the second of two channels for opacity
+        return np.dstack([_antialiased(plane[..., at], size_wh) for at in range(2)])
+    return np.asarray(Image.fromarray(plane).resize(size_wh, Image.Resampling.BILINEAR))
