@@ -29,7 +29,7 @@ def evaluate_detection(
 
     def load(index: int, sample: Sample) -> Picture:
         if condition is None:
-            return sample.read(asked.size)
+            return sample.read(None if asked.tile else asked.size)
         clear = sample.read()
         references[index] = clear.bgr(fit(clear.size_wh, asked.size))
         return Picture.from_array(degrade(clear.bgr(), condition, seed, sample.name))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import importlib.metadata
 import importlib.util
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from hazehawk.backends import OpenRunner
@@ -16,8 +17,9 @@ from hazehawk.engines import EngineStore
 from hazehawk.errors import InputError, SetupError
 from hazehawk.frames import Frame, Result
 from hazehawk.options import CPU_BACKENDS, TENSORRT_BACKENDS
-from hazehawk.picture import Picture, Pixels
+from hazehawk.picture import Picture, Pixels, Size
 from hazehawk.plan import Plan
+from hazehawk.tiling import TiledCascade
 from hazehawk.tone import Correction
 
 if TYPE_CHECKING:
@@ -52,12 +54,20 @@ def open_cascade(plan: Plan) -> tuple[Cascade, str, Precision]:
     backend = default_backend(asked) if backend == "auto" else backend
     if backend in CPU_BACKENDS:
         backend, precision = cpu_choice(plan)
-        return CpuCascade(plan, cpu_runner(backend), precision), backend, precision
+        on_cpu = partial(CpuCascade, open_runner=cpu_runner(backend), precision=precision)
+        return _as_planned(plan, on_cpu), backend, precision
     if asked not in _gpu_precisions(backend):
         raise InputError(f"{backend} does not run {asked}; use fp16 or another --backend")
     device = open_gpu()
     library, precision = gpu_backend(backend, plan, device)
-    return CudaCascade(plan, device, library), backend, precision
+    on_gpu = partial(CudaCascade, device=device, backend=library)
+    return _as_planned(plan, on_gpu, library.input_sizes), backend, precision
+
+
+def _as_planned(
+    plan: Plan, open_plain: Callable[[Plan], Cascade], shapes: Sequence[Size] = ()
+) -> Cascade:
+    return TiledCascade(plan, open_plain, shapes) if plan.options.tile else open_plain(plan)
 
 
 def default_backend(precision: str = "auto") -> str:
