@@ -7,7 +7,7 @@ import logging
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ METHOD = (
     " results. Start-up runs from launching the process to its first result. Stage times come"
     " from a separate round: wall time on a CPU, CUDA events on a GPU."
 )
+PAPERS = ("gdeim-sf-n", "gdeim-sf-s", "yolo-gml-n", "yolo-gml-s")  # they ship without a bundle
 _OURS = [sys.executable, "-m", "hazehawk_bench.ours"]
 _Row = dict[str, Any]
 
@@ -48,8 +49,27 @@ class Suite:
     peers: Peers | None = None
     floor: bool = False
     accuracy: Path | None = None
+    untrained: frozenset[str] = frozenset()  # the bundles that hold random weights
 
     def run(self) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory() as scratch:
+            return self._exported(Path(scratch))._run()
+
+    def _exported(self, scratch: Path) -> Suite:
+        """With a bundle for each of the papers' models that is asked for by name."""
+        bundles, untrained = {}, set()
+        for name in PAPERS:
+            precisions = {options.precision for options in self.setups if options.model == name}
+            if precisions and not (Path(name) / "manifest.json").is_file():
+                from hazehawk_bench.papers import export_for_timing
+
+                bundles[name] = str(scratch / name)
+                if not export_for_timing(name, scratch / name, int8="int8" in precisions):
+                    untrained.add(bundles[name])
+        setups = [replace(o, model=bundles.get(str(o.model), o.model)) for o in self.setups]
+        return replace(self, setups=setups, untrained=frozenset(untrained))
+
+    def _run(self) -> dict[str, Any]:
         plans = [Plan.of(options) for options in self.setups]
         dataset = open_dataset(self.accuracy) if self.accuracy else None
         results: list[_Row] = []
@@ -63,7 +83,8 @@ class Suite:
                 rows = race(entrants, self.frames, self.rounds, workload.name)
             for entrant, row in zip(entrants, rows, strict=True):
                 key = row["name"], row["size"]
-                if dataset and row["role"] != "floor" and key not in scores:
+                scored = row["role"] != "floor" and not row.get("untrained")
+                if dataset and scored and key not in scores:
                     log.info("Scoring %s.", row["name"])
                     if self.peers and row["role"] == "peer":
                         scores[key] = self.peers.ap50(entrant, dataset)
@@ -82,7 +103,10 @@ class Suite:
         def ours(role: str, name: str, subject: str, options: Options) -> Entrant:
             job = workload.job() | {"subject": subject, "options": asdict(options)}
             job["fps"] = self.fps if role == "hazehawk" else None
-            return Entrant({"role": role, "name": name, "size": options.size}, _OURS, job)
+            about: _Row = {"role": role, "name": name, "size": options.size}
+            if options.model in self.untrained and subject != "decode":
+                about |= {"name": f"{name}, untrained", "untrained": True}
+            return Entrant(about, _OURS, job)
 
         for plan in plans:
             yield ours("hazehawk", _name(plan.options), "pipeline", plan.options)

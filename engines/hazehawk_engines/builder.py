@@ -7,14 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
+from onnx import helper, numpy_helper
 
+from hazehawk.backends.onnxruntime import open_session
 from hazehawk.backends.tensorrt import load_library, logger
 from hazehawk.engines import Platform
 from hazehawk.errors import SetupError
 from hazehawk.files import write_atomic
 from hazehawk.picture import Size
-from hazehawk_engines.half import copied
+from hazehawk_engines.flow import outputs_boxes, varying
+from hazehawk_engines.half import copied, with_nodes
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +33,31 @@ def with_input_size(model: onnx.ModelProto, size_wh: Size) -> onnx.ModelProto:
     width.dim_value, height.dim_value = size_wh
     for dimension in model.graph.output[0].type.tensor_type.shape.dim:
         dimension.ClearField("dim_param")
+    if outputs_boxes(model):
+        model = _with_shapes_folded(model)
     return onnx.shape_inference.infer_shapes(model, strict_mode=True)
+
+
+def _with_shapes_folded(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Whatever follows from the input's size alone, such as anchors, as constants."""
+    graph = model.graph
+    weights = [node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"]
+    changing = varying(graph, weights)
+    nodes = [node for node in graph.node if not changing.isdisjoint(node.output)]
+    made = {name for node in graph.node for name in node.output if name} - changing
+    names = sorted(made.intersection(name for node in nodes for name in node.input))
+    if not names:
+        return model
+    probe = copied(model)
+    probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    image = graph.input[0].type.tensor_type
+    blank = np.zeros(
+        [d.dim_value for d in image.shape.dim], helper.tensor_dtype_to_np_dtype(image.elem_type)
+    )
+    session = open_session(probe.SerializeToString())
+    values = session.run(names, {graph.input[0].name: blank})
+    graph.initializer.extend(map(numpy_helper.from_array, values, names))
+    return with_nodes(model, nodes)
 
 
 def compile_graph(

@@ -6,14 +6,23 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from hazehawk_engines.flow import SHAPE_READERS, layers, outputs_boxes, varying
+
 # Squares, sums over whole images and exponentials overflow FP16, which ends at 65,504.
 _KEPT_FP32 = frozenset({"Exp", "Pow", "ReduceSum", "ReduceL2", "LayerNormalization", "Softmax"})
 _OWN_TYPE_INPUTS = {"Resize": (1, 2)}  # these inputs are FP32 whatever the data's type
+_POSITION_INPUTS = {"Floor": 0, "Ceil": 0, "Round": 0, "GridSample": 1}
+_HALF = np.finfo(np.float16)
 _SMALL = 16  # initialisers this short are not worth storing narrower
 
 
 def store_weights_as_half(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Still an FP32 graph, at half the size: runtimes fold the casts away as they load it."""
+    """Still an FP32 graph, at half the size: runtimes fold the casts away as they load it.
+
+    A `boxes` graph stays as it is, since its constants include coordinates.
+    """
+    if outputs_boxes(model):
+        return model
     model = copied(model)
     casts = []
     for tensor in model.graph.initializer:
@@ -29,7 +38,7 @@ def store_weights_as_half(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def load_graph(content: bytes) -> onnx.ModelProto:
-    """A bundle's graph, with its stored weights as plain FP32 initialisers again."""
+    """A bundle's graph, with its stored weights and its constants as plain initialisers."""
     model = onnx.load_from_string(content)
     stored = {t.name: t for t in model.graph.initializer if t.name.endswith(".stored")}
     nodes = []
@@ -37,13 +46,16 @@ def load_graph(content: bytes) -> onnx.ModelProto:
         if node.op_type == "Cast" and (tensor := stored.get(node.input[0])):
             values = numpy_helper.to_array(tensor).astype(np.float32)
             tensor.CopyFrom(numpy_helper.from_array(values, node.output[0]))
+        elif node.op_type == "Constant" and node.attribute[0].name == "value":
+            model.graph.initializer.append(node.attribute[0].t)
+            model.graph.initializer[-1].name = node.output[0]
         else:
             nodes.append(node)
     return with_nodes(model, nodes)
 
 
 def to_half(model: onnx.ModelProto) -> onnx.ModelProto:
-    """FP16 from input to output, but for the operators that would overflow."""
+    """FP16, but for what would overflow and, in a `boxes` graph, for coordinates."""
     inferred = onnx.shape_inference.infer_shapes(model).graph
     model = copied(model)
     graph = model.graph
@@ -51,6 +63,7 @@ def to_half(model: onnx.ModelProto) -> onnx.ModelProto:
     floats = {v.name for v in values if v.type.tensor_type.elem_type == TensorProto.FLOAT}
     constants = {t.name: t for t in graph.initializer if t.data_type == TensorProto.FLOAT}
     floats |= constants.keys()
+    exact = _exact(graph, floats) if outputs_boxes(model) else set()
     nodes: list[onnx.NodeProto] = []
     wide = set(constants)  # the tensors that exist as FP32
     converted: dict[str, str] = {}
@@ -70,7 +83,9 @@ def to_half(model: onnx.ModelProto) -> onnx.ModelProto:
 
     for node in graph.node:
         keep, own = node.op_type in _KEPT_FP32, _OWN_TYPE_INPUTS.get(node.op_type, ())
-        node.input[:] = [as_type(name, keep or at in own) for at, name in enumerate(node.input)]
+        keep = keep or node.output[0] in exact
+        if node.op_type not in SHAPE_READERS:
+            node.input[:] = [as_type(x, keep or at in own) for at, x in enumerate(node.input)]
         if keep:
             wide.update(node.output)
         nodes.append(node)
@@ -78,6 +93,38 @@ def to_half(model: onnx.ModelProto) -> onnx.ModelProto:
         if value.name in floats - wide:
             value.type.tensor_type.elem_type = TensorProto.FLOAT16
     return with_nodes(model, nodes)
+
+
+def _exact(graph: onnx.GraphProto, floats: set[str]) -> set[str]:
+    """The outputs of the nodes that stay FP32 in a `boxes` graph.
+
+    Those are the arithmetic from the last layers to the boxes and to any place that is sampled,
+    whatever uses a number outside FP16's range, and whatever follows from such values alone.
+    """
+    changing, heavy = varying(graph) & floats, layers(graph)
+    wanted, exact = {graph.output[0].name}, {graph.output[0].name}
+    for node in reversed(graph.node):
+        if node.op_type in _POSITION_INPUTS:
+            wanted.add(node.input[_POSITION_INPUTS[node.op_type]])
+        to_index = node.op_type == "Cast" and node.output[0] not in floats
+        if to_index or (node.output[0] not in heavy and wanted & floats & set(node.output)):
+            wanted.update(node.input)
+            exact.update(node.output)
+
+    extreme = {t.name for t in graph.initializer if t.name in floats and _is_extreme(t)}
+    for node in graph.node:
+        follows = node.output[0] not in heavy and changing.intersection(node.input) <= exact
+        pinned = node.op_type in {*_KEPT_FP32, *_POSITION_INPUTS, "Cast"}
+        if follows or pinned or extreme.intersection(node.input):
+            exact.update(node.output)
+    return exact
+
+
+def _is_extreme(tensor: TensorProto) -> bool:
+    """An epsilon that FP16 would lose, or a number that it cannot reach."""
+    sizes = np.abs(numpy_helper.to_array(tensor))
+    tiny = sizes.size == 1 and 0 < sizes.item() < _HALF.smallest_normal
+    return bool(tiny or sizes.max(initial=0) > _HALF.max)
 
 
 def copied(model: onnx.ModelProto) -> onnx.ModelProto:

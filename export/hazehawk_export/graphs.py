@@ -13,16 +13,19 @@ from torch import Tensor, nn
 
 from hazehawk.backends.onnxruntime import OnnxRuntimeRunner
 from hazehawk.errors import HazehawkError
-from hazehawk.picture import Size
+from hazehawk.picture import Floats, Size
 from hazehawk.tone import THUMBNAIL_WH
 from hazehawk_data.degrade import degrade
 from hazehawk_data.render import Flight
 from hazehawk_engines.half import store_weights_as_half, with_nodes
+from hazehawk_train.detector import BoxDetector
 from hazehawk_train.flight import Detector
 
 OPSET = 19  # the first with FP16 Q/DQ; TensorRT 10.3 reads it
 IR_VERSION = 9
 _TOLERANCE = 0.01  # of each output channel's largest value; weights are rounded to FP16
+_COORDINATE_SCALE_PX = 25
+_SAME_QUERIES = 0.9  # near ties may fall either way where a model picks its best queries
 
 
 class _DetectStage(nn.Module):
@@ -36,6 +39,19 @@ class _DetectStage(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         grid: Tensor = self.detector(image.permute(0, 3, 1, 2))
         return grid
+
+
+class _BoxesStage(nn.Module):
+    def __init__(self, detector: BoxDetector) -> None:
+        super().__init__()
+        self.detector = detector
+        (slope, intercept), count = detector.calibration.tolist(), len(detector.config.classes)
+        self._slopes = torch.tensor([1.0] * 4 + [slope] * count)
+        self._intercepts = torch.tensor([0.0] * 4 + [intercept] * count)
+
+    def forward(self, image: Tensor) -> Tensor:
+        rows = self.detector.boxes(image.permute(0, 3, 1, 2) * (1 / 255))
+        return rows * self._slopes + self._intercepts
 
 
 class _MapsStage(nn.Module):
@@ -53,13 +69,18 @@ class _MapsStage(nn.Module):
 
 def export_graph(model: nn.Module) -> bytes:
     """A detector's graph takes any size that is a multiple of its stride."""
-    if isinstance(model, Detector):
-        stage: nn.Module = _DetectStage(model)
-        sizes = [(320, 192), (96, 256)]
+    stage: nn.Module
+    reference: nn.Module
+    if isinstance(model, BoxDetector):
+        stage, reference = _BoxesStage(model.folded()), _BoxesStage(model).eval()
+    else:
+        stage = reference = (_DetectStage if isinstance(model, Detector) else _MapsStage)(model)
+    if isinstance(model, Detector | BoxDetector):
+        sizes = [(320, 192), (3 * model.STRIDE, 256)]
         rows, columns = torch.export.Dim("rows", max=512), torch.export.Dim("columns", max=512)
         dynamic = ({1: model.STRIDE * rows, 2: model.STRIDE * columns},)
     else:
-        stage, sizes, dynamic = _MapsStage(model), [THUMBNAIL_WH], None
+        sizes, dynamic = [THUMBNAIL_WH], None
     example = torch.zeros(1, sizes[0][1], sizes[0][0], 3)
     for chatty in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(chatty).setLevel(logging.ERROR)
@@ -72,7 +93,7 @@ def export_graph(model: nn.Module) -> bytes:
     assert program is not None
     graph = store_weights_as_half(_stripped(program.model_proto)).SerializeToString()
     for size_wh in sizes:
-        check_graph(graph, stage, size_wh)
+        check_graph(graph, reference, size_wh)
     return bytes(graph)
 
 
@@ -82,10 +103,24 @@ def check_graph(graph: bytes, stage: nn.Module, size_wh: Size) -> None:
     for image in (clear, degrade(clear, "both")):
         with torch.no_grad():
             expected = stage(torch.tensor(image)[None].float())[0].numpy()
-        scale = np.abs(expected).max(axis=(0, 1)).clip(min=2)
-        error = float((np.abs(runner(image) - expected) / scale).max())
+        if isinstance(stage, _BoxesStage):
+            error = _rows_error(runner(image), expected, ordered=stage.detector.SUPPRESS)
+        else:
+            scale = np.abs(expected).max(axis=(0, 1)).clip(min=2)
+            error = float((np.abs(runner(image) - expected) / scale).max())
         if not error <= _TOLERANCE:
             raise HazehawkError(f"the ONNX graph differs from the PyTorch model by {error:.1%}")
+
+
+def _rows_error(rows: Floats, expected: Floats, *, ordered: bool) -> float:
+    if rows.shape != expected.shape:
+        return 1.0
+    scale = np.abs(expected).max(axis=0).clip(min=2)
+    scale[:4] = _COORDINATE_SCALE_PX
+    if ordered:
+        return float((np.abs(rows - expected) / scale).max())
+    nearest = [(np.abs(rows - row) / scale).max(axis=1).min() for row in expected]
+    return float(np.quantile(nearest, _SAME_QUERIES))
 
 
 def _stripped(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -44,6 +44,11 @@ def load_checkpoint(name_or_path: str) -> Checkpoint:
     )
     if path.is_dir():
         path /= "model.safetensors"
+    if not path.is_file() and name_or_path in PRESETS:
+        raise InputError(
+            f"{name_or_path} has no weights. Train it with:"
+            f" hazehawk train {name_or_path} --data DATASET --out runs/{name_or_path}"
+        )
     if not path.is_file():
         raise InputError(f"{path} is neither a checkpoint nor one of {', '.join(PRESETS)}")
     tensors, about = read_tensors(path)
@@ -58,7 +63,7 @@ def load_checkpoint(name_or_path: str) -> Checkpoint:
         model = kind.network(replace(kind.config, **config))
         model.load_state_dict(tensors)
         return Checkpoint(about["model"], model.eval(), about["origin"], about["licence"])
-    except (KeyError, TypeError, RuntimeError):
+    except (KeyError, TypeError, ValueError, RuntimeError):
         raise InputError(f"{path} does not hold a model's weights; use model.safetensors") from None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import NamedTuple
 
 import torch
@@ -41,10 +42,12 @@ class CropSampler:
         side: int,
         frame_side_px: tuple[float, float] = FRAME_SIDE_PX,
         weather: bool = True,
+        max_objects: int = MAX_OBJECTS,
     ) -> None:
         self._bank, self._dice, self._batch, self._side = bank, dice, batch, side
-        self._frame_side_px = frame_side_px
+        self._frame_side_px, self._max_objects = frame_side_px, max_objects
         self._counts = [max(1, round(share * batch)) for share in _SHARES.values() if weather]
+        self._varied = True
         self._view = fused(bank.view, dice.device)
         self._recolour = fused(augment.recolour, dice.device)
         self._refocus = fused(augment.refocus, dice.device)
@@ -57,6 +60,13 @@ class CropSampler:
         self._day_weights = self._image_weights * (~bank.is_night + 1e-6)
         self._any_weights = self._image_weights * (1 + bank.is_night)
 
+    def plain(self, frame_side_px: float) -> CropSampler:
+        """One that only crops: at one scale, and without turns, mirroring, colour or weather."""
+        sampler = copy.copy(self)
+        sampler._varied, sampler._counts = False, []
+        sampler._frame_side_px = frame_side_px, frame_side_px
+        return sampler
+
     def __call__(self) -> Crops:
         dice, bank, batch, side = self._dice, self._bank, self._batch, self._side
         degraded = sum(self._counts)
@@ -68,15 +78,18 @@ class CropSampler:
         )
         size = bank.sizes_wh[index]
         zoom = log_between(dice, self._frame_side_px, batch).view(-1, 1) / size.amax(1, True)
-        zoom = zoom * log_between(dice, (0.87, 1.15), batch, 2).view(-1, 2)
+        zoom = zoom * log_between(dice, (0.87, 1.15) if self._varied else (1, 1), batch, 2).view(
+            -1, 2
+        )
         centre = self._centres(index, side / zoom)
 
         angle = (between(dice, (-_TURN, _TURN), batch) * chance(dice, 0.35, batch)).view(-1)
-        mirror = torch.where(dice.uniform(batch) < 0.5, -1.0, 1.0)
-        cos, sin = angle.cos(), angle.sin()
+        mirror = torch.where(dice.uniform(batch) < 0.5 * self._varied, -1.0, 1.0)
+        cos, sin = (angle * self._varied).cos(), (angle * self._varied).sin()
         turn = torch.stack([cos * mirror, -sin, sin * mirror, cos], dim=1).view(-1, 2, 2)
         images, inside = self._view(index, centre, turn / zoom[:, :, None], side, side)
-        images = self._refocus(dice, self._recolour(dice, images))
+        if self._varied:
+            images = self._refocus(dice, self._recolour(dice, images))
         if degraded:
             images = self._weather(images, bank.is_night[index])
         images = torch.where(inside, images, PAD_LEVEL / 255)
@@ -133,8 +146,8 @@ class CropSampler:
             seen[..., 0] * seen[..., 1] > 1.6 * half[..., 0] * half[..., 1]
         )
         usable &= seen.amin(dim=2) >= 1
-        usable &= usable.cumsum(dim=1) <= MAX_OBJECTS
-        rows = usable.float().topk(min(MAX_OBJECTS, usable.shape[1]), dim=1).indices
+        usable &= usable.cumsum(dim=1) <= self._max_objects
+        rows = usable.float().topk(min(self._max_objects, usable.shape[1]), dim=1).indices
         return Crops(
             images.contiguous(memory_format=torch.channels_last),
             boxes.gather(1, rows[..., None].expand(-1, -1, 4)),

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hazehawk.boxes import Selection, decode_grid, to_frame
+from hazehawk.boxes import Selection, decode_boxes, decode_grid
 from hazehawk.detections import Detections
 from hazehawk.picture import Picture, Size, fit
 from hazehawk.tone import PAD_LEVEL
@@ -19,7 +18,7 @@ from hazehawk_data.dataset import Dataset, Sample
 from hazehawk_data.matching import drop_ignored, hits
 from hazehawk_data.render import TRAINING_SEED, rendered_dataset
 from hazehawk_train.bank import Bank, TorchDice
-from hazehawk_train.crops import FRAME_SIDE_PX, Crops, CropSampler
+from hazehawk_train.crops import FRAME_SIDE_PX, MAX_OBJECTS, Crops, CropSampler
 from hazehawk_train.detector import BoxDetector
 from hazehawk_train.flight import Detector
 from hazehawk_train.grid_loss import grid_loss
@@ -42,13 +41,16 @@ class CropTask:
         side: int,
         frame_side_px: tuple[float, float] = FRAME_SIDE_PX,
         weather: bool = True,
+        max_objects: int = MAX_OBJECTS,
     ) -> None:
         samples = train.samples
         if train.classes == visdrone.CLASSES:
             samples += rendered_dataset(int(_RENDERED_SHARE * len(samples)), TRAINING_SEED).samples
         self.recipe = Recipe(batch, samples_per_epoch=4 * len(samples))
         self.bank, self.dice = Bank(samples, int(frame_side_px[1]), device), TorchDice(device)
-        self.sampler = CropSampler(self.bank, self.dice, batch, side, frame_side_px, weather)
+        self.sampler = CropSampler(
+            self.bank, self.dice, batch, side, frame_side_px, weather, max_objects
+        )
         self.aside, self.device = aside, device
 
     def draw(self) -> Any:
@@ -121,16 +123,4 @@ def detect(
     if isinstance(model, Detector):
         return decode_grid(model(image)[0].cpu().numpy(), selection, content, picture.size_wh)
     rows = model.boxes(image)[0].cpu().numpy()
-    row, class_ids = np.nonzero(rows[:, 4:] >= selection.min_logits)
-    best = np.argsort(-rows[row, 4 + class_ids])[:4096]
-    row, class_ids = row[best], class_ids[best]
-    boxes, logits = rows[row, :4].clip(0, content * 2), rows[row, 4 + class_ids]
-    kept = np.arange(len(boxes))
-    if model.SUPPRESS:
-        xywh = np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
-        rank = (len(kept) - kept).astype(np.float32)
-        kept = np.asarray(cv2.dnn.NMSBoxesBatched(xywh, rank, class_ids.astype(np.int32), 0, 0.5), np.intp)  # type: ignore[arg-type]  # noqa: E501  # fmt: skip
-    kept = kept[: selection.max_det]
-    return to_frame(
-        boxes[kept], logits[kept], class_ids[kept], selection.classes, content, picture.size_wh
-    )
+    return decode_boxes(rows, selection, content, picture.size_wh, model.nms_iou)

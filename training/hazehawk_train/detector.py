@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from hazehawk.boxes import NMS_IOU
+
 
 class BoxDetector(nn.Module):
     """Reads BGR (batch, 3, height, width) in [0, 1], padded right and below to its stride."""
@@ -22,6 +24,10 @@ class BoxDetector(nn.Module):
         self.config = config
         # The slope and intercept that turn a logit into the log-odds of being right.
         self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
+
+    @property
+    def nms_iou(self) -> float | None:
+        return NMS_IOU if self.SUPPRESS else None
 
     def boxes(self, images: Tensor) -> Tensor:
         """(batch, N, 4 + classes): x1, y1, x2, y2 in input pixels, then uncalibrated logits."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,45 +12,51 @@ _EPSILON = 1e-9
 
 
 def iou(boxes: Tensor, truth: Tensor) -> Tensor:
-    shared, union = _shared_and_union(boxes, truth)
+    shared, union = _shared_and_union(_edges(boxes), _edges(truth))
     return shared / union
 
 
 def iou_and_giou(boxes: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
     """The second is generalised IoU: less the share of the hull that neither box covers."""
-    shared, union = _shared_and_union(boxes, truth)
-    plain = shared / union
-    return plain, plain - 1 + union / _area(_hull(boxes, truth)).clamp(min=_EPSILON)
+    ours, theirs = _edges(boxes), _edges(truth)
+    shared, union = _shared_and_union(ours, theirs)
+    plain, (width, height) = shared / union, _hull(ours, theirs)
+    return plain, plain - 1 + union / (width * height).clamp(min=_EPSILON)
 
 
 def ciou(boxes: Tensor, truth: Tensor) -> Tensor:
     """Complete IoU: less the centres' distance and the difference in shape."""
-    plain = iou(boxes, truth)
-    apart = (boxes - truth)[..., :2] + (boxes - truth)[..., 2:]
-    distance = apart.square().sum(-1) / (4 * _hull(boxes, truth).square().sum(-1) + _EPSILON)
-    shape = (2 / math.pi * (_slant(boxes) - _slant(truth))).square()
+    a, b = _edges(boxes), _edges(truth)
+    shared, union = _shared_and_union(a, b)
+    plain, (width, height) = shared / union, _hull(a, b)
+    apart = ((a.x1 + a.x2) - (b.x1 + b.x2)).square() + ((a.y1 + a.y2) - (b.y1 + b.y2)).square()
+    distance = apart / (4 * (width.square() + height.square()) + _EPSILON)
+    shape = (_slant(a) - _slant(b)).square()
     weight = (shape / (1 - plain + shape + 1e-7)).detach()
     return plain - distance - weight * shape
 
 
-def _shared_and_union(boxes: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
-    low, high = boxes[..., :2].maximum(truth[..., :2]), boxes[..., 2:].minimum(truth[..., 2:])
-    shared = _area((high - low).clamp(min=0))
-    return shared, (_area(_sides(boxes)) + _area(_sides(truth)) - shared).clamp(min=_EPSILON)
+class _Edges(NamedTuple):
+    x1: Tensor
+    y1: Tensor
+    x2: Tensor
+    y2: Tensor
 
 
-def _hull(boxes: Tensor, truth: Tensor) -> Tensor:
-    return boxes[..., 2:].maximum(truth[..., 2:]) - boxes[..., :2].minimum(truth[..., :2])
+def _edges(boxes: Tensor) -> _Edges:
+    return _Edges(*boxes.movedim(-1, 0).contiguous())  # strided, they are not vectorised
 
 
-def _sides(boxes: Tensor) -> Tensor:
-    return boxes[..., 2:] - boxes[..., :2]
+def _shared_and_union(a: _Edges, b: _Edges) -> tuple[Tensor, Tensor]:
+    width = (a.x2.minimum(b.x2) - a.x1.maximum(b.x1)).clamp(min=0)
+    shared = width * (a.y2.minimum(b.y2) - a.y1.maximum(b.y1)).clamp(min=0)
+    both = (a.x2 - a.x1) * (a.y2 - a.y1) + (b.x2 - b.x1) * (b.y2 - b.y1)
+    return shared, (both - shared).clamp(min=_EPSILON)
 
 
-def _area(sides: Tensor) -> Tensor:
-    return sides[..., 0] * sides[..., 1]  # prod's backward pass waits for the GPU
+def _hull(a: _Edges, b: _Edges) -> tuple[Tensor, Tensor]:
+    return a.x2.maximum(b.x2) - a.x1.minimum(b.x1), a.y2.maximum(b.y2) - a.y1.minimum(b.y1)
 
 
-def _slant(boxes: Tensor) -> Tensor:
-    width, height = _sides(boxes).unbind(-1)
-    return torch.atan(width / (height + 1e-7))
+def _slant(box: _Edges) -> Tensor:
+    return 2 / math.pi * torch.atan((box.x2 - box.x1) / (box.y2 - box.y1 + 1e-7))
