@@ -81,6 +81,8 @@ def train_model(
         stepper = Stepper(start.model, task, target)
         if saved:
             stepper.restore(saved)
+        elif task.recipe.teacher:
+            start = _taught(start, load_checkpoint(task.recipe.teacher))
         return train(start, task, stepper, run, out)
 
 
@@ -114,6 +116,12 @@ def _first_weights(
         if licence != parent.licence:
             licence = f"{parent.licence}, and {licence}"
     return Checkpoint(name, model, origin, licence)
+
+
+def _taught(start: Checkpoint, teacher: Checkpoint) -> Checkpoint:
+    known = teacher.licence in start.licence
+    licence = start.licence if known else f"{teacher.licence}, and {start.licence}"
+    return replace(start, origin=f"{start.origin}, distilling from {teacher.name}", licence=licence)
 
 
 def _inherited(kind: Preset, parent: nn.Module, model: nn.Module) -> dict[str, Tensor]:

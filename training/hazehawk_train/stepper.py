@@ -46,7 +46,8 @@ class Stepper:
         self._rate.fill_(rate)
         self._blend.fill_(blend)
         self._steps += 1
-        if self._graph is None and self._device.type == "cuda" and self._steps > _EAGER_STEPS:
+        replay = self._device.type == "cuda" and self._task.recipe.replayable
+        if self._graph is None and replay and self._steps > _EAGER_STEPS:
             self._graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self._graph, stream=torch.cuda.current_stream()):
                 self._update()

@@ -22,6 +22,8 @@ class Recipe:
     samples_per_epoch: int
     rate: float = 6e-3
     decay: float = 0.04
+    replayable: bool = True  # whether the task keeps to what a CUDA graph can replay
+    teacher: str = ""  # the shipped model that the task distils from
 
 
 class Task(Protocol):
@@ -49,6 +51,13 @@ class Preset:
 
 class Readout(nn.Linear):
     """A linear layer that writes a prediction, which Muon therefore leaves to AdamW."""
+
+    @classmethod
+    def zeroed(cls, inputs: int, outputs: int) -> Readout:
+        layer = cls(inputs, outputs)
+        for parameter in layer.parameters():
+            nn.init.zeros_(parameter)
+        return layer
 
 
 def fused(function: _Function, device: torch.device) -> _Function:
