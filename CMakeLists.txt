@@ -1,7 +1,14 @@
-# Checks that the kernels compile for every target GPU, and builds them for the host so that the
-# tests can run their arithmetic without one. Installing hazehawk needs none of this.
+# Builds the daemon's C client, checks that the kernels compile for every target GPU, and builds them
+# for the host so that the tests can run their arithmetic. Installing hazehawk needs none of this.
 cmake_minimum_required(VERSION 3.22)
-project(hazehawk LANGUAGES CXX)
+project(hazehawk LANGUAGES C CXX)
+
+add_library(hazehawk_client clients/c/hazehawk.c)
+target_include_directories(hazehawk_client PUBLIC clients/c)
+target_compile_features(hazehawk_client PUBLIC c_std_11)
+target_compile_options(hazehawk_client PRIVATE -Wall -Wextra -Werror)
+add_executable(hazehawk_push clients/c/example.c)
+target_link_libraries(hazehawk_push PRIVATE hazehawk_client)
 
 set(KERNELS ${PROJECT_SOURCE_DIR}/runtime/hazehawk/cuda/kernels.cu)
 

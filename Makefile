@@ -7,6 +7,7 @@ demo: .venv/.base
 	.venv/bin/hazehawk demo
 
 test: .venv/.dev
+	tests/install-tools
 	.venv/bin/pytest -q -n 2 --dist loadfile
 
 lint: .venv/.dev

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from fractions import Fraction
@@ -20,6 +21,11 @@ DATA = Path(os.environ.get("HAZEHAWK_DATA", "/nonexistent"))
 needs_data = pytest.mark.skipif(
     not DATA.is_dir(), reason="HAZEHAWK_DATA names no folder of real data"
 )
+
+
+def needs_program(*names):
+    missing = [name for name in names if not shutil.which(name)]
+    return pytest.mark.skipif(bool(missing), reason=f"{', '.join(missing)} is not installed")
 
 
 def cli(*words, code=0, **how):

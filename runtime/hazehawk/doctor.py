@@ -6,6 +6,7 @@ import platform
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import click
@@ -13,10 +14,10 @@ import numpy as np
 
 from hazehawk import machine
 from hazehawk.cascades import default_backend, installed_version, open_gpu
-from hazehawk.commands import pipeline_options
+from hazehawk.commands import PATH, pipeline_options
 from hazehawk.engines import EngineStore
-from hazehawk.errors import HazehawkError
-from hazehawk.options import CPU_BACKENDS, TENSORRT_BACKENDS
+from hazehawk.errors import HazehawkError, InputError
+from hazehawk.options import CPU_BACKENDS, TENSORRT_BACKENDS, Options
 from hazehawk.overlap import usable_cores
 from hazehawk.pipeline import Pipeline
 
@@ -120,7 +121,7 @@ def check_tensorrt(store: EngineStore) -> Iterator[Finding]:
         yield Finding(level, "engines", f"{engine.name}, {engine.platform}: {state}")
 
 
-def examine(options: dict[str, Any]) -> Iterator[Finding]:
+def examine(options: dict[str, Any], config: Path | None) -> Iterator[Finding]:
     yield from check_board(machine.jetson_release(), installed_version)
     yield from check_conflicts(installed_version)
     try:
@@ -129,6 +130,14 @@ def examine(options: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("note", "driver", f"only the CPU is in use: {error}")
     else:
         yield from check_gpu(device)
+    if config:
+        from hazehawk.daemon.config_file import load_config
+        from hazehawk.daemon.preflight import preflight
+
+        settings = load_config(config)
+        yield from check_tensorrt(EngineStore(settings.detector.engines))
+        yield from preflight(settings)
+        return
     yield from check_tensorrt(EngineStore(options["engines"]))
     try:
         with Pipeline(**options) as pipeline:
@@ -139,10 +148,19 @@ def examine(options: dict[str, Any]) -> Iterator[Finding]:
 
 
 @click.command()
+@click.argument("config", type=PATH, required=False, metavar="[CONFIG.toml]")
 @pipeline_options("model", "size", "backend", "precision", "engines")
-def doctor(**options: Any) -> None:
-    """Check the board, driver, TensorRT, engines and packages. Exits 1 if there is a problem."""
-    findings = list(examine(options))
+def doctor(config: Path | None, **options: Any) -> None:
+    """Check the board, driver, TensorRT, engines and packages. Exits 1 if there is a problem.
+
+    With the daemon's CONFIG.toml, also try its cameras, speed and disk: the go/no-go for a flight.
+    """
+    if config and Options(**options) != Options():
+        raise InputError(f"the model's options come from {config}; give no others")
+    findings = list(examine(options, config))
     for finding in findings:
         click.echo(f"{finding.level:8}{finding.topic:10}{finding.text}")
-    sys.exit(any(finding.level == "problem" for finding in findings))
+    problem = any(finding.level == "problem" for finding in findings)
+    if config:
+        click.echo("NO-GO" if problem else "GO")
+    sys.exit(problem)

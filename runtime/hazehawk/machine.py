@@ -18,6 +18,24 @@ def jetson_release() -> tuple[int, int] | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
+def has_nvidia_gpu() -> bool:
+    """By the hardware, so that it holds when the driver has failed to load."""
+    cards = (
+        _read(device / "vendor").startswith("0x10de") and _read(device / "class").startswith("0x03")
+        for device in Path("/sys/bus/pci/devices").glob("*")
+    )
+    return bool(jetson_release()) or Path("/dev/nvidiactl").exists() or any(cards)
+
+
+def power_mode() -> str | None:
+    """A Jetson's nvpmodel mode, or else the CPU's frequency governor."""
+    if mode := re.search(r"pmode:(\d+)", _read("/var/lib/nvpmodel/status")):
+        name = re.search(rf"POWER_MODEL ID={int(mode[1])} NAME=(\w+)", _read("/etc/nvpmodel.conf"))
+        return f"nvpmodel {name[1] if name else int(mode[1])}"
+    governor = _read("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor").strip()
+    return f"CPU governor {governor}" if governor else None
+
+
 def processor() -> str:
     info = _read("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.+)", info)
@@ -26,5 +44,5 @@ def processor() -> str:
     return f"{described} ({', '.join(dict.fromkeys(flags))})" if flags else described
 
 
-def _read(path: str) -> str:
+def _read(path: str | Path) -> str:
     return Path(path).read_text(errors="replace") if Path(path).is_file() else ""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal, cast
 
@@ -34,6 +35,13 @@ def check_size(width: int, height: int, name: str) -> None:
         )
 
 
+def parse_size(text: str) -> Size:
+    if not (match := re.fullmatch(r"(\d{1,9})[xX](\d{1,9})", text.strip())):
+        raise InputError(f"{text!r} is not a size such as 1920x1080")
+    check_size(int(match[1]), int(match[2]), "a frame")
+    return int(match[1]), int(match[2])
+
+
 def fit(size_wh: Size, long_side: int) -> Size:
     """`size_wh` scaled so that its longer side is `long_side`."""
     scale = long_side / max(size_wh)
@@ -59,6 +67,19 @@ def resize(pixels: Pixels, size_wh: Size) -> Pixels:
     if pixels.shape[:2] == (height, width):
         return pixels
     return cast(Pixels, cv2.resize(pixels, size_wh))
+
+
+def plane_shapes(layout: str, width: int, height: int) -> list[tuple[int, ...]]:
+    check_size(width, height, "the picture")
+    chroma = (height + 1) // 2, (width + 1) // 2
+    layouts: dict[str, list[tuple[int, ...]]] = {
+        "bgr": [(height, width, 3)],
+        "nv12": [(height, width), (*chroma, 2)],
+        "i420": [(height, width), chroma, chroma],
+    }
+    if layout not in layouts:
+        raise InputError(f"layout must be one of {', '.join(layouts)}, not {layout!r}")
+    return layouts[layout]
 
 
 def carve(block: Pixels, shapes: Sequence[tuple[int, ...]]) -> list[Pixels]:
@@ -140,6 +161,10 @@ class Picture:
     @property
     def on_gpu(self) -> bool:
         return not isinstance(self.planes[0], np.ndarray)
+
+    def copy(self) -> Picture:
+        """With host planes of its own."""
+        return replace(self, planes=tuple(plane.copy() for plane in self.planes))
 
     def bgr(self, size_wh: Size | None = None) -> Pixels:
         """The picture as BGR at `size_wh`, by default its own. May be the plane itself."""

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import av
 import cv2
@@ -23,7 +23,7 @@ from hazehawk.truncation import Extent, missing_end
 
 # FFmpeg would also play a text file as a terminal, and follow a playlist onto the network.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,ivf,h264,hevc,mjpeg,m4v,yuv4mpegpipe"
-_OPTIONS = {"format_whitelist": _FORMATS, "max_pixels": str(MAX_PIXELS)}
+_LIMITS = {"max_pixels": str(MAX_PIXELS)}
 # Cameras write tags that are not UTF-8. PyAV 19 takes them, and no longer this keyword.
 _LENIENT_TAGS: dict[str, Any] = (
     {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
@@ -79,14 +79,13 @@ def read_video(path: Path) -> Iterator[Frame]:
         read = Extent()
         smoother, turn, start_s, time_s, count = Smoother(), None, None, -period_s, 0
         for decoded in _decode(container, stream, read, faults):
-            check_size(decoded.width, decoded.height, str(path))
             turn = turn or _Turn.of(decoded)
             if decoded.pts is None:
                 time_s += period_s
             else:
                 start_s = decoded.time if start_s is None else start_s
                 time_s = decoded.time - start_s
-            yield Frame(_picture(decoded, turn), path.name, count, time_s, smoother)
+            yield Frame(to_picture(decoded, turn, str(path)), path.name, count, time_s, smoother)
             count += 1
         if cause := missing_end(path, container, stream, read, period_s):
             faults.insert(0, cause)
@@ -95,24 +94,40 @@ def read_video(path: Path) -> Iterator[Frame]:
         raise InputError(f"{path} is damaged or cut short: {cause}; {count} frames were read")
 
 
+def open_container(
+    source: str | BinaryIO,
+    demuxer: str | None,
+    options: dict[str, str],
+    timeout: tuple[float, float] | None = None,
+) -> InputContainer:
+    """`timeout` is the seconds for opening, and for each read."""
+    keywords = {"format": demuxer, "options": _LIMITS | options, "timeout": timeout} | _LENIENT_TAGS
+    return cast(InputContainer, av.open(source, "r", **keywords))
+
+
+def video_stream(container: InputContainer, name: str) -> VideoStream:
+    # FFmpeg's best stream is none until a key frame has told it the size.
+    stream = container.streams.best("video") or next(iter(container.streams.video), None)
+    if not isinstance(stream, VideoStream) or stream.codec_context is None:
+        raise InputError(f"{name} holds no video that can be decoded")
+    check_size(stream.codec_context.width or 1, stream.codec_context.height or 1, name)
+    stream.codec_context.options = dict(_LIMITS)
+    return stream
+
+
 def _open(path: Path) -> tuple[InputContainer, VideoStream]:
     try:
         # An absolute path cannot be taken for a protocol.
-        container = av.open(str(path.absolute()), options=_OPTIONS, **_LENIENT_TAGS)
+        container = open_container(str(path.absolute()), None, {"format_whitelist": _FORMATS})
     except av.FFmpegError as error:
         if isinstance(error, OSError):
             raise InputError(f"{path} cannot be read: {error.strerror}") from None
         raise InputError(f"{path} is not an image or a video, or has lost its index") from None
-    stream = container.streams.best("video")
     try:
-        if not isinstance(stream, VideoStream) or stream.codec_context is None:
-            raise InputError(f"{path} holds no video that can be decoded")
-        check_size(stream.codec_context.width or 1, stream.codec_context.height or 1, str(path))
+        return container, video_stream(container, str(path))
     except InputError:
         container.close()
         raise
-    stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
-    return container, stream
 
 
 def _decode(
@@ -142,8 +157,9 @@ def _decode(
     yield from frames(None)
 
 
-def _picture(frame: av.VideoFrame, turn: _Turn) -> Picture:
+def to_picture(frame: av.VideoFrame, turn: _Turn | None = None, name: str = "a frame") -> Picture:
     """Planar YUV is borrowed as it is, to be scaled before its colours are converted."""
+    check_size(frame.width, frame.height, name)
     planar = _PLANAR_YUV.fullmatch(frame.format.name)
     if planar:
         bits = int(planar[1] or 8)
@@ -154,7 +170,7 @@ def _picture(frame: av.VideoFrame, turn: _Turn) -> Picture:
             planes.append(rows if bits == 8 else cv2.convertScaleAbs(rows, alpha=2 ** (8 - bits)))
     else:
         planes = [frame.to_ndarray(format="bgr24")]
-    upright = tuple(map(turn, planes))
+    upright = tuple(map(turn, planes) if turn else planes)
     height, width = upright[0].shape[:2]
     full_range = frame.color_range == _FULL_RANGE or frame.format.name.startswith("yuvj")
     return Picture(upright, (width, height), _MATRICES.get(frame.colorspace, "bt601"), full_range)

@@ -1,0 +1,1 @@
+"""`hazehawk serve`: live cameras in; records, a recording and a live page out."""

@@ -1,0 +1,42 @@
+"""`serve`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import click
+
+from hazehawk.commands import PATH
+
+log = logging.getLogger("hazehawk")
+
+
+@click.command()
+@click.argument("config", type=PATH, metavar="CONFIG.toml")
+@click.option("--check", is_flag=True, help="Only check the file.")
+def serve(config: Path, check: bool) -> None:
+    """Detect in live cameras until stopped."""
+    signals: list[int] = []  # a handler that set an Event could interrupt its own lock
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: signals.append(number))
+    from hazehawk.daemon.config_file import load_config
+
+    settings = load_config(config)
+    if check:
+        click.echo(f"{config} is valid.")
+        return
+    from hazehawk.daemon.service import Daemon
+
+    sys.setswitchinterval(0.001)  # the longest that a busy thread keeps the detector waiting
+    stop = threading.Event()
+    with Daemon(settings, stop):
+        while not (signals or stop.is_set()):
+            time.sleep(0.05)
+    log.info("Stopped.")
+    os._exit(0)  # Python's own shutdown could wait on, or crash under, a thread stuck in a driver

@@ -1,0 +1,180 @@
+"""The daemon's settings: one dataclass for each table of its TOML file."""
+
+from __future__ import annotations
+
+import grp
+import ipaddress
+import os
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from hazehawk.errors import InputError
+from hazehawk.live.address import Address, parse_address
+from hazehawk.live.camera import TIMEOUT_S
+from hazehawk.options import MAX_DET_RANGE, Options
+from hazehawk.picture import Size, parse_size
+
+VERSION = 1
+MAX_CAMERAS = 16
+_MAX_NAME_BYTES = 64
+_MIN_TOKEN = 16
+_MAX_SOCKET_PATH = 107  # the kernel's limit
+
+
+def _within(name: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
+        raise InputError(f"{name} must be from {low:g} to {high:g}, not {value:g}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """The fields of `Options` that each camera may set. None leaves the default."""
+
+    model: str | None = None
+    size: int | None = None
+    enhance: str | None = None
+    dehaze: str | None = None
+    illumination: str | None = None
+    conf: float | None = None
+    classes: tuple[str, ...] | None = None
+    max_det: int | None = None
+    tile: bool | None = None
+    track: bool | None = None
+
+    def given(self) -> dict[str, Any]:
+        values = {key.name: getattr(self, key.name, None) for key in fields(Options)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def __post_init__(self) -> None:
+        Options(**self.given())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Detector(Tuning):
+    backend: str | None = None
+    precision: str | None = None
+    engines: Path | None = None
+    cpu_fallback: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class CameraSettings(Tuning):
+    name: str
+    source: str = field(repr=False)
+    frame: str = "1920x1080"  # the size that engines are built and warmed up for
+    timeout_s: float = TIMEOUT_S
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.name.isprintable() and 0 < len(self.name.encode()) <= _MAX_NAME_BYTES):
+            raise InputError(f"name must be printable text of 1 to {_MAX_NAME_BYTES} bytes")
+        _within("timeout_s", self.timeout_s, 0.1, 60)
+        _ = self.address, self.frame_wh
+
+    @property
+    def address(self) -> Address:
+        return parse_address(self.source)
+
+    @property
+    def frame_wh(self) -> Size:
+        return parse_size(self.frame)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sockets:
+    records: Path | None = None
+    frames: Path | None = None
+    group: str | None = None
+
+    def __post_init__(self) -> None:
+        for path in filter(None, (self.records, self.frames)):
+            if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
+                raise InputError(f"{path} is longer than a socket's {_MAX_SOCKET_PATH} bytes")
+        if self.records and self.records == self.frames:
+            raise InputError("records and frames must be two sockets")
+        if self.group is not None:
+            try:
+                grp.getgrnam(self.group)
+            except (KeyError, ValueError):
+                raise InputError(f"there is no group {self.group!r}") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Http:
+    listen: str = "127.0.0.1:8080"
+    token: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.token is not None and len(self.token) < _MIN_TOKEN:
+            raise InputError(f"token must have {_MIN_TOKEN} characters or more")
+        if not is_loopback(self.address[0]) and not self.token:
+            raise InputError(f"{self.listen} can be reached from other computers: set a token")
+
+    @property
+    def address(self) -> tuple[str, int]:
+        try:
+            url = urlsplit(f"//{self.listen}")
+            if url.port is not None:
+                return url.hostname or "127.0.0.1", url.port
+        except ValueError:
+            pass
+        raise InputError(f"listen must be like 127.0.0.1:8080, not {self.listen!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recording:
+    folder: Path
+    max_mb: float = 8000.0  # for all the flights in the folder
+    frames_fps: float = 0.0
+    segment_s: float = 60.0
+
+    def __post_init__(self) -> None:
+        _within("max_mb", self.max_mb, 0.1, 1e9)
+        _within("frames_fps", self.frames_fps, 0, 240)
+        _within("segment_s", self.segment_s, 1, 3600)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    version: int = VERSION
+    camera: tuple[CameraSettings, ...]
+    detector: Detector = field(default_factory=Detector)
+    sockets: Sockets = field(default_factory=Sockets)
+    http: Http | None = None
+    recording: Recording | None = None
+
+    def __post_init__(self) -> None:
+        if self.version != VERSION:
+            raise InputError(f"its version is {self.version}; upgrade hazehawk")
+        _within("the number of cameras", len(self.camera), 1, MAX_CAMERAS)
+        names = [camera.name for camera in self.camera]
+        ports = [(a.target, a.port) for c in self.camera if (a := c.address).listens]
+        for what, values in (("name", names), ("address", ports)):
+            if twice := [value for value in values if values.count(value) > 1]:  # type: ignore[arg-type]
+                raise InputError(f"two cameras have the {what} {twice[0]!r}")
+        if not self.sockets.frames and any(c.address.kind == "push" for c in self.camera):
+            raise InputError("a pushed camera needs a socket: set frames under [sockets]")
+
+    def options(self, camera: CameraSettings) -> Options:
+        return Options(**self.detector.given() | camera.given(), mode="latency")
+
+    def shared_options(self, camera: CameraSettings) -> Options:
+        """Those of the one pipeline that serves all cameras which differ only in what they keep."""
+
+        def unselective(options: Options) -> Options:
+            return replace(options, conf=0, classes=None, max_det=MAX_DET_RANGE[1])
+
+        own = self.options(camera)
+        group = {o for o in map(self.options, self.camera) if unselective(o) == unselective(own)}
+        if group == {own}:
+            return own
+        return replace(unselective(own), conf=min(options.conf for options in group))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

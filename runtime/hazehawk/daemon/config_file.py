@@ -1,0 +1,81 @@
+"""From a TOML file to a `Config`, or to one line that says what is wrong with it."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import json
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import tomli
+
+from hazehawk.bundle import SHIPPED
+from hazehawk.daemon.config import Config
+from hazehawk.errors import InputError
+from hazehawk.plan import Plan
+
+_MAX_BYTES = 1 << 20
+_BUNDLE_KEYS = ("model", "dehaze", "illumination")
+
+
+def load_config(path: Path) -> Config:
+    """Paths in the file are relative to it. No error quotes a value that could be a password."""
+    with path.open("rb") as file:
+        content = file.read(_MAX_BYTES + 1)
+    try:
+        if len(content) > _MAX_BYTES:
+            raise InputError("it is over 1 MiB, and cannot be a configuration")
+        table = _prepared(tomli.loads(content.decode("utf-8-sig")), Config, (), path.parent)
+        config = pydantic.TypeAdapter(Config).validate_json(
+            json.dumps(table, default=str), strict=True
+        )
+        for camera in config.camera:
+            Plan.of(config.options(camera))
+        return config
+    except UnicodeDecodeError:
+        cause = "it is not UTF-8 text"
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        text = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "missing":
+            text = "this is required"
+        cause = _place(fault["loc"]) + text
+    except (tomli.TOMLDecodeError, InputError) as error:
+        cause = str(error)
+    raise InputError(f"{path}: {cause}")
+
+
+def _prepared(value: Any, hint: Any, where: tuple[str | int, ...], folder: Path) -> Any:
+    """The value with its paths resolved, once its keys are known to be right."""
+    kinds = list(_kinds(hint))
+    if isinstance(value, list):
+        return [_prepared(item, hint, (*where, at), folder) for at, item in enumerate(value)]
+    if isinstance(value, str):
+        is_bundle = where[-1] in _BUNDLE_KEYS and value != "off" and not (SHIPPED / value).is_dir()
+        if Path in kinds or (is_bundle and (folder / value).exists()):
+            return str(folder.absolute() / Path(value).expanduser())
+    table = next(filter(dataclasses.is_dataclass, kinds), None)
+    if not (isinstance(value, dict) and table):
+        return value
+    if typing.get_origin(hint) is tuple and isinstance(where[-1], str):
+        raise InputError(f"write [[{where[-1]}]], with two brackets")
+    hints = typing.get_type_hints(table)
+    for key in value.keys() - hints.keys():
+        (nearest,) = difflib.get_close_matches(key.lower(), hints, 1, cutoff=0)
+        raise InputError(f"{_place(where)}there is no key {key!r}; the nearest is {nearest!r}")
+    return {key: _prepared(item, hints[key], (*where, key), folder) for key, item in value.items()}
+
+
+def _kinds(hint: Any) -> Iterator[Any]:
+    yield hint
+    for inner in typing.get_args(hint):
+        yield from _kinds(inner)
+
+
+def _place(where: tuple[str | int, ...]) -> str:
+    words = (str(part + 1) if isinstance(part, int) else part for part in where)
+    return f"{' '.join(words)}: " if where else ""

@@ -1,0 +1,1 @@
+"""Live cameras: the newest frame wins, and blindness is reported."""
