@@ -9,7 +9,8 @@ from pathlib import Path
 import cv2
 
 from hazehawk import Detections, Options, Picture, Pipeline, Result
-from hazehawk.picture import Size, fit
+from hazehawk.picture import MAX_SIDE, Size, fit
+from hazehawk.plan import Plan
 from hazehawk_data.dataset import Sample
 from hazehawk_data.degrade import degrade
 from hazehawk_data.matching import hits
@@ -67,11 +68,14 @@ class Verdict:
 def verify(options: Options, frames_wh: Sequence[Size], reference: Path | None = None) -> Verdict:
     """On the user's pictures, or on rendered frames of these shapes: clear, hazy and dark."""
     options = replace(options, conf=_POSSIBLE, mode="latency")
+    plan = Plan.of(options)
     exact = replace(options, backend="onnxruntime", precision="fp32")
     with Pipeline(**asdict(options)) as pipeline, Pipeline(**asdict(exact)) as truth:
         verdict = Verdict(str(pipeline))
         pictures = (
-            sample_pictures(reference, options.size) if reference else reference_pictures(frames_wh)
+            sample_pictures(reference, plan.decode_side or MAX_SIDE)
+            if reference
+            else reference_pictures(frames_wh)
         )
         for picture in pictures:
             verdict.add(pipeline.process(picture), truth.process(picture))

@@ -23,7 +23,8 @@ Precision = Literal["fp32", "fp16", "int8"]
 ENHANCERS: tuple[StageName, ...] = ("dehaze", "illumination")
 STAGES: tuple[StageName, ...] = (*ENHANCERS, "detect")
 
-RESIZES = ("letterbox", "centred", "stretch", "unpadded")
+NEVER_PADDED = ("stretch", "unpadded")
+RESIZES = ("letterbox", "centred", *NEVER_PADDED)
 FILTERS = ("area", "linear", "antialiased")
 _CHECKPOINTS_ONLY = ("gdeim-sf-n", "yolo-gml-n")
 _UNTRAINED = ("gdeim-sf-s", "yolo-gml-s")

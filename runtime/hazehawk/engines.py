@@ -9,7 +9,7 @@ import shlex
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from hazehawk.bundle import ENHANCERS, Precision, Stage
+from hazehawk.bundle import ENHANCERS, Contract, Precision, Stage
 from hazehawk.errors import SetupError
 from hazehawk.files import write_atomic
 from hazehawk.options import Options
@@ -65,12 +65,11 @@ class EngineStore:
         self, stage: Stage, precision: Precision, here: Platform, size: int, remedy: str
     ) -> list[Engine]:
         """The stage's engines that run here, or an error that says how near the others come."""
-        longest = size + -size % stage.contract.stride
         engines = [
             engine
             for engine in self.all()
             if (engine.stage, engine.precision) == (stage.name, precision)
-            and (stage.name in ENHANCERS or max(engine.input_wh) == longest)
+            and (stage.name in ENHANCERS or _is_for_size(engine.input_wh, stage.contract, size))
         ]
         sha256 = stage.graphs["fp32"].sha256
         current = [engine for engine in engines if engine.graph_sha256 == sha256]
@@ -111,6 +110,16 @@ def build_command(options: Options, precision: Precision) -> str:
     ):
         words += [flag, value] if value else []
     return shlex.join(map(str, words))
+
+
+def _is_for_size(input_wh: Size, contract: Contract, size: int) -> bool:
+    native = contract.native_wh
+    if contract.fixed:
+        return True
+    sides = [n + -n % contract.stride for n in (size, *(native or ()))]
+    if contract.resize == "unpadded" and native and size == native[0]:  # either limit may bind
+        return max(input_wh) >= sides[0] - 1 or min(input_wh) == sides[2]
+    return max(input_wh) == sides[0]
 
 
 def _read_side(path: Path) -> Engine | None:

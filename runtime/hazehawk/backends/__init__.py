@@ -15,4 +15,9 @@ class Runner(Protocol):
         """The output for a (height, width, 3) image, valid until the next call. No batch axis."""
 
 
+def first_line(error: Exception, *, last: bool = False) -> str:
+    """Of a library's long message."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[-last][:300]
+
+
 OpenRunner = Callable[[bytes, Size, int], Runner]  # from a graph, its input size and a thread count

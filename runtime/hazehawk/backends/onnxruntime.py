@@ -6,33 +6,56 @@ import os
 
 import numpy as np
 
+from hazehawk.backends import first_line
+from hazehawk.errors import SetupError
 from hazehawk.picture import Floats, Pixels, Size
 
 # Official builds report usage to Microsoft unless this is set before they load.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as _state
 
-__all__ = ["OnnxRuntimeRunner", "open_session", "ort"]
+__all__ = ["ORT_ERRORS", "OnnxRuntimeRunner", "open_session", "ort"]
+
+# They share no base but Exception.
+ORT_ERRORS: tuple[type[Exception], ...] = (
+    RuntimeError,
+    *(c for c in vars(_state).values() if isinstance(c, type) and issubclass(c, Exception)),
+)
 
 _TYPES = {"tensor(uint8)": np.uint8, "tensor(float16)": np.float16, "tensor(float)": np.float32}
-_ERRORS_ONLY = 3
+_FATAL_ONLY = 4  # errors are raised as well as logged
 
 
 def open_session(
-    graph: bytes, threads: int = 0, provider: object = "CPUExecutionProvider"
+    graph: bytes,
+    threads: int = 0,
+    provider: object = "CPUExecutionProvider",
+    options: ort.SessionOptions | None = None,
 ) -> ort.InferenceSession:
-    options = ort.SessionOptions()
+    options = options or ort.SessionOptions()
     options.intra_op_num_threads = threads
-    options.log_severity_level = _ERRORS_ONLY
+    options.log_severity_level = _FATAL_ONLY
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return ort.InferenceSession(graph, options, [provider])
+    # By default a provider that fails is replaced with the CPU's, with a note on standard output.
+    return ort.InferenceSession(graph, options, [provider], enable_fallback=False)
 
 
 class OnnxRuntimeRunner:
     def __init__(self, graph: bytes, size_wh: Size, threads: int) -> None:
-        self._session = open_session(graph, threads)
+        try:
+            self._session = open_session(graph, threads)
+        except ORT_ERRORS as error:
+            raise SetupError(f"onnxruntime cannot load the graph: {first_line(error)}") from None
         (self._input,) = self._session.get_inputs()
 
     def __call__(self, image: Pixels) -> Floats:
         batch = np.ascontiguousarray(image[None], _TYPES[self._input.type])
-        return np.asarray(self._session.run(None, {self._input.name: batch})[0][0], np.float32)
+        try:
+            output = self._session.run(None, {self._input.name: batch})[0]
+        except ORT_ERRORS as error:
+            raise SetupError(
+                f"onnxruntime cannot run the graph at {image.shape[1]}x{image.shape[0]};"
+                f" try a larger --size. {first_line(error)}"
+            ) from None
+        return np.asarray(output[0], np.float32)

@@ -7,6 +7,8 @@ from functools import cache
 
 import numpy as np
 
+from hazehawk.backends import first_line
+from hazehawk.errors import SetupError
 from hazehawk.picture import Floats, Pixels, Size
 
 # Importing OpenVINO's model converter sends a usage event, and `import openvino` does so unless
@@ -24,18 +26,31 @@ _core = cache(ov.Core)
 
 class OpenVinoRunner:
     def __init__(self, graph: bytes, size_wh: Size, threads: int) -> None:
-        model = _core().read_model(graph)
-        model.reshape([1, size_wh[1], size_wh[0], 3])
         config = {
             "INFERENCE_NUM_THREADS": threads,
             "NUM_STREAMS": 1,
             "ENABLE_CPU_PINNING": False,  # pinned, every runner would take the same core
             "INFERENCE_PRECISION_HINT": "f32",  # the default is bf16 on some CPUs
         }
-        self._request = _core().compile_model(model, "CPU", config).create_infer_request()
+        try:
+            model = _core().read_model(graph)
+            model.reshape([1, size_wh[1], size_wh[0], 3])
+            self._request = _core().compile_model(model, "CPU", config).create_infer_request()
+        except RuntimeError as error:
+            raise _cannot_run(size_wh, error) from None
         self._input = self._request.get_input_tensor().data[0]
 
     def __call__(self, image: Pixels) -> Floats:
         np.copyto(self._input, image)
-        self._request.infer(share_outputs=True)
+        try:
+            self._request.infer(share_outputs=True)
+        except RuntimeError as error:
+            raise _cannot_run((image.shape[1], image.shape[0]), error) from None
         return np.asarray(self._request.get_output_tensor().data[0], np.float32)
+
+
+def _cannot_run(size_wh: Size, error: Exception) -> SetupError:
+    return SetupError(
+        f"openvino cannot run the graph at {size_wh[0]}x{size_wh[1]};"
+        f" try --backend onnxruntime, or a larger --size. {first_line(error, last=True)}"
+    )

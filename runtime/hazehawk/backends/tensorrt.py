@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from hazehawk.bundle import Precision, Stage
-from hazehawk.cuda.device import Device, HalfTensor, Handle, Work
+from hazehawk.cuda.device import Device, DeviceTensor, Handle, Work
 from hazehawk.engines import EngineStore, Platform, build_command
 from hazehawk.errors import SetupError
 from hazehawk.picture import Size
@@ -79,7 +79,16 @@ class TensorRtBackend:
                     )
                 self._engines[engine.stage, engine.input_wh] = loaded
 
-    def bind(self, stage: Stage, image: HalfTensor, output: HalfTensor, stream: Handle) -> Work:
+    def output_shape(self, stage: Stage, input_wh: Size) -> tuple[int, ...]:
+        engine = self._engines[stage.name, input_wh]
+        names = map(engine.get_tensor_name, range(engine.num_io_tensors))
+        name = next(n for n in names if engine.get_tensor_mode(n) != self._trt.TensorIOMode.INPUT)
+        shape = tuple(engine.get_tensor_shape(name))
+        if min(shape) < 1:
+            raise SetupError(f"the {stage.name} engine's output has no fixed shape: {shape}")
+        return shape
+
+    def bind(self, stage: Stage, image: DeviceTensor, output: DeviceTensor, stream: Handle) -> Work:
         engine = self._engines[stage.name, (image.shape[2], image.shape[1])]
         context = engine.create_execution_context()  # one per captured graph, as TensorRT asks
         if context is None:
@@ -92,10 +101,10 @@ class TensorRtBackend:
                 image if engine.get_tensor_mode(name) == self._trt.TensorIOMode.INPUT else output
             )
             shape, kind = tuple(engine.get_tensor_shape(name)), engine.get_tensor_dtype(name)
-            if (shape, kind) != (tensor.shape, self._trt.float16):
+            if (shape, kind) != (tensor.shape, getattr(self._trt, tensor.dtype.name)):
                 raise SetupError(
-                    f"the {stage.name} engine's {name} is {kind} {shape}, not FP16 {tensor.shape}."
-                    f" Run: {self._remedy} --force"
+                    f"the {stage.name} engine's {name} is {kind} {shape},"
+                    f" not {tensor.dtype} {tensor.shape}. Run: {self._remedy} --force"
                 )
             context.set_tensor_address(name, tensor.memory.pointer)
 

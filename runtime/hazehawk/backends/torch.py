@@ -8,7 +8,7 @@ import torch
 
 from hazehawk.backends.torch_ops import TorchGraph
 from hazehawk.bundle import Stage
-from hazehawk.cuda.device import HalfTensor, Handle, Work
+from hazehawk.cuda.device import DeviceTensor, Handle, Work
 from hazehawk.cuda.driver import CudaDevice
 from hazehawk.errors import SetupError
 from hazehawk.picture import Size
@@ -25,7 +25,7 @@ class TorchBackend:
         self._graphs = {s.name: TorchGraph(s.graph("fp16").read(), self._gpu) for s in plan.stages}
         torch.cuda.current_stream(self._gpu).synchronize()  # other streams will read the weights
 
-    def bind(self, stage: Stage, image: HalfTensor, output: HalfTensor, stream: Handle) -> Work:
+    def bind(self, stage: Stage, image: DeviceTensor, output: DeviceTensor, stream: Handle) -> Work:
         graph, on = self._graphs[stage.name], torch.cuda.ExternalStream(int(stream), self._gpu)  # type: ignore[no-untyped-call]
         source, target = (torch.as_tensor(tensor, device=self._gpu) for tensor in (image, output))
 

@@ -6,6 +6,7 @@ While frame n is detected, frame n+1 is uploaded and enhanced and frame n-1's bo
 from __future__ import annotations
 
 import itertools
+import math
 import threading
 import weakref
 from collections import deque
@@ -14,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 
+from hazehawk.bundle import NEVER_PADDED
 from hazehawk.cuda import layout
 from hazehawk.cuda.device import Device, GpuBackend, Memory
 from hazehawk.cuda.inputs import PinnedBuffers
@@ -144,8 +146,15 @@ class CudaCascade:
         )
 
     def _shapes(self, frame_wh: Size) -> tuple[Size, Size]:
-        """Input and content sizes. Of fixed shapes, the smallest that shrinks the frame least."""
+        """Input and content sizes. Of fixed shapes, the smallest that shrinks the frame least.
+
+        For a detector that has never seen padding, the one that stretches it least.
+        """
         content_wh = self._plan.content_wh(frame_wh)
+        if self._backend.input_sizes and self._plan.detector.contract.resize in NEVER_PADDED:
+            aspect = content_wh[0] / content_wh[1]
+            size = min(self._backend.input_sizes, key=lambda s: abs(math.log(s[0] / s[1] / aspect)))
+            return size, size
         options = [(size, fit_within(content_wh, size)) for size in self._backend.input_sizes]
         best = max(options, key=lambda pair: (max(pair[1]), -pair[0][0] * pair[0][1]), default=None)
         return best or (self._plan.input_wh(content_wh), content_wh)

@@ -6,9 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
 
 from hazehawk.bundle import Stage
+from hazehawk.errors import SetupError
 from hazehawk.picture import Pixels, Size
 
 Handle = Any  # a stream or an event
@@ -26,20 +29,29 @@ class Memory:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class HalfTensor:
-    """A contiguous FP16 tensor in device memory."""
+class DeviceTensor:
+    """A contiguous tensor in device memory."""
 
     memory: Memory
     shape: tuple[int, ...]
+    dtype: np.dtype[Any]
 
     @classmethod
-    def on(cls, device: Device, shape: tuple[int, ...]) -> HalfTensor:
-        return cls(device.allocate(2 * math.prod(shape)), shape)
+    def on(cls, device: Device, shape: tuple[int, ...], dtype: str = "float16") -> DeviceTensor:
+        kind = np.dtype(dtype)
+        return cls(device.allocate(kind.itemsize * math.prod(shape)), shape, kind)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        data = self.memory.pointer, False
-        return {"version": 3, "shape": self.shape, "typestr": "<f2", "data": data, "strides": None}
+        data, kind = (self.memory.pointer, False), self.dtype.str
+        return {"version": 3, "shape": self.shape, "typestr": kind, "data": data, "strides": None}
+
+
+HalfTensor = DeviceTensor
+
+
+class BrokenGpuError(SetupError):
+    """There is a GPU, or a driver for one, but it cannot be used."""
 
 
 class Device(Protocol):
@@ -85,8 +97,15 @@ class Device(Protocol):
 class GpuBackend(Protocol):
     input_sizes: Sequence[Size]  # the detector's fixed shapes; empty if it takes any
 
-    def bind(self, stage: Stage, image: HalfTensor, output: HalfTensor, stream: Handle) -> Work:
+    def bind(self, stage: Stage, image: DeviceTensor, output: DeviceTensor, stream: Handle) -> Work:
         """The stage's graph between these tensors, with working memory of its own."""
 
     def capture(self, stream: Handle, work: Work) -> Work:
         """The fastest way to repeat `work`, which has run once and includes bound graphs."""
+
+
+@runtime_checkable
+class BoxesBackend(GpuBackend, Protocol):
+    """One that also runs detectors that output boxes."""
+
+    def output_shape(self, stage: Stage, input_wh: Size) -> tuple[int, ...]: ...

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import logging
+import os
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -13,10 +15,11 @@ import numpy as np
 from cuda.bindings import driver as cu
 from cuda.bindings import nvrtc
 
-from hazehawk.cuda.device import Handle, Memory, Work
+from hazehawk.cuda.device import BrokenGpuError, Handle, Memory, Work
 from hazehawk.errors import InputError, SetupError
 
 KERNELS = Path(__file__).with_name("kernels.cu")
+DEVICE_FILES = ("/dev/nvidia0", "/dev/nvhost-gpu")  # the second is Jetson's
 _ATTRIBUTE = cu.CUdevice_attribute
 
 
@@ -48,6 +51,18 @@ def compile_kernels(capability: int) -> bytes:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def _is_absent(status: Any) -> bool:
+    """A driver that finds no GPU behind a device file has lost it, unless it was told to hide it."""
+    if status == cu.CUresult.CUDA_ERROR_NO_DEVICE:
+        return "CUDA_VISIBLE_DEVICES" in os.environ or not any(map(os.path.exists, DEVICE_FILES))
+    return status is None or bool(status == cu.CUresult.CUDA_ERROR_STUB_LIBRARY)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("hazehawk").warning("%s", message)
+
+
 class _Owned:
     """A driver object that is destroyed with its last reference."""
 
@@ -61,13 +76,25 @@ class _Owned:
 
 class CudaDevice:
     def __init__(self) -> None:
+        """Raises `BrokenGpuError`, or a plain `SetupError` if this machine has no GPU to use."""
         try:
-            checked(cu.cuInit(0))
-            device = checked(cu.cuDeviceGet(0))
-        except RuntimeError:
+            (status,) = cu.cuInit(0)
+        except RuntimeError:  # there is no driver library
+            status = None
+        if _is_absent(status):
             raise SetupError(
                 "no NVIDIA GPU was found; install its driver, and check that nvidia-smi lists it"
-            ) from None
+            )
+        try:
+            checked((status,))
+            self._open()
+        except SetupError as error:
+            message = f"the NVIDIA GPU cannot be used: {error}"
+            _warn_once(message)  # whoever catches this and takes the CPU does not do so in silence
+            raise BrokenGpuError(message) from None
+
+    def _open(self) -> None:
+        device = checked(cu.cuDeviceGet(0))
         self.name: str = checked(cu.cuDeviceGetName(128, device)).partition(b"\0")[0].decode()
         major, minor, integrated = (
             checked(cu.cuDeviceGetAttribute(attribute, device))

@@ -76,6 +76,12 @@ struct Rules {
   // Then comes a float for each class: the lowest logit to report.
 };
 
+// What a `boxes` detector adds to the rules.
+enum { AREA, LINEAR, ANTIALIASED };
+struct BoxRules {
+  int rows, best_class, centred, filter;
+};
+
 struct Found {
   float x1, y1, x2, y2, logit;
   int class_id;
@@ -280,7 +286,14 @@ KERNEL prepare(const Job* job, const Rules* rules, const Report* report, Half* o
 
 // ---- Boxes: what boxes.py does ----
 
-// Lists the logits that pass, as keys that order them by score and then by position.
+// Keys order logits by score and then by position.
+INLINE void list_key(Scratch* scratch, float logit, int position) {
+  unsigned bits = __float_as_uint(logit + 0.f);
+  bits = bits >> 31 ? ~bits : bits | 0x80000000u;
+  ((Key*)(scratch + 1))[atomicAdd(&scratch->passed, 1)] = (Key)bits << 32 | ~(unsigned)position;
+}
+
+// Lists the logits that pass.
 KERNEL threshold(const Rules* rules, const Half* grid, Scratch* scratch) {
   int logits = 4 * rules->class_count, channels = logits + 16;
   IN_GRID(i, rules->input_w / 8 * (rules->input_h / 8) * channels) {
@@ -289,9 +302,7 @@ KERNEL threshold(const Rules* rules, const Half* grid, Scratch* scratch) {
     if (!isfinite(value)) {
       atomicAdd(&scratch->non_finite, 1);
     } else if (channel < logits && value >= ((const float*)(rules + 1))[channel % rules->class_count]) {
-      unsigned bits = __float_as_uint(value + 0.f);
-      bits = bits >> 31 ? ~bits : bits | 0x80000000u;
-      ((Key*)(scratch + 1))[atomicAdd(&scratch->passed, 1)] = (Key)bits << 32 | ~(unsigned)i;
+      list_key(scratch, value, i);
     }
   }
 }
@@ -317,7 +328,8 @@ INLINE bool rivals(const Found& a, const Found& b, float iou) {
 }
 
 // One block: the best candidates in order, greedy NMS, and the report.
-KERNEL select_boxes(const Job* job, const Rules* rules, const Half* grid, Scratch* scratch, Report* report) {
+template <typename Decode>
+INLINE void keep_best(const Rules* rules, Scratch* scratch, Report* report, Decode box_of) {
   enum { OPEN, KEPT, DROPPED };
   SHARED Key keys[MAX_CANDIDATES];
   SHARED unsigned char state[MAX_CANDIDATES];
@@ -346,7 +358,7 @@ KERNEL select_boxes(const Job* job, const Rules* rules, const Half* grid, Scratc
   IN_BLOCK(i, n) {
     int rank = 0;
     for (int j = 0; j < n; ++j) rank += keys[j] > keys[i];
-    Found box = sorted[rank] = decode(job, rules, grid, keys[i]);
+    Found box = sorted[rank] = box_of(keys[i]);
     state[rank] = fminf(box.x2 - box.x1, box.y2 - box.y1) >= rules->min_side_px ? OPEN : DROPPED;
   }
   BARRIER();
@@ -391,6 +403,87 @@ KERNEL select_boxes(const Job* job, const Rules* rules, const Half* grid, Scratc
   }
 }
 
+KERNEL select_boxes(const Job* job, const Rules* rules, const Half* grid, Scratch* scratch, Report* report) {
+  keep_best(rules, scratch, report, [=](Key key) { return decode(job, rules, grid, key); });
+}
+
+// ---- Detectors that output boxes: what Plan.scaled and decode_boxes do ----
+
+// A triangle that reaches one source pixel each way or, antialiased, one pixel of the result.
+INLINE float filtered(const Channel& c, int x, int y, int to_w, int to_h, int filter) {
+  if (filter == AREA) return scaled(c, x, y, to_w, to_h);
+  float step_x = (float)c.width / to_w, step_y = (float)c.height / to_h;
+  float reach_x = filter == LINEAR ? 1 : fmaxf(step_x, 1.f), at_x = (x + 0.5f) * step_x - 0.5f;
+  float reach_y = filter == LINEAR ? 1 : fmaxf(step_y, 1.f), at_y = (y + 0.5f) * step_y - 0.5f;
+  int left = max((int)ceilf(at_x - reach_x), 0), right = min((int)(at_x + reach_x), c.width - 1);
+  int top = max((int)ceilf(at_y - reach_y), 0), bottom = min((int)(at_y + reach_y), c.height - 1);
+  float total = 0, weights = 0;
+  for (int row = top; row <= bottom; ++row) {
+    for (int column = left; column <= right; ++column) {
+      float weight = (1 - fabsf(column - at_x) / reach_x) * (1 - fabsf(row - at_y) / reach_y);
+      total += weight * c.origin[row * c.pitch + column * c.step], weights += weight;
+    }
+  }
+  return floorf(total / weights + 0.5f);
+}
+
+INLINE int margin(const BoxRules* how, int input, int content) { return how->centred ? (input - content) / 2 : 0; }
+
+// `prepare`, with the detector's own filter and place for the frame.
+KERNEL prepare_rows(const Job* job, const Rules* rules, const Report* report, Half* out, const BoxRules* how) {
+  const Correction* tone = &report->correction;
+  bool active = fmaxf(tone->weights[0], tone->weights[1]) >= rules->min_weight;
+  int w = job->content_w, h = job->content_h;
+  IN_GRID(pixel, rules->input_w * rules->input_h) {
+    int x = pixel % rules->input_w - margin(how, rules->input_w, w);
+    int y = pixel / rules->input_w - margin(how, rules->input_h, h);
+    bool inside = x >= 0 && x < w && y >= 0 && y < h;
+    float raw[3];
+    for (int c = 0; c < 3; ++c) raw[c] = inside ? filtered(job->channels[c], x, y, w, h, how->filter) : 0;
+    for (int c = 0; c < 3; ++c) {
+      const float* row = job->to_bgr + 4 * c;
+      float level = to_level(row[0] * raw[0] + row[1] * raw[1] + row[2] * raw[2] + row[3]);
+      if (inside && active) {
+        level = corrected(level, x, y, w, h, [=](int cell) {
+          return Affine{tone->gain[cell * 3 + c], tone->offset[cell * 3 + c]};
+        });
+      }
+      out[pixel * 3 + c] = narrow(inside ? level : rules->pad_level);
+    }
+  }
+}
+
+KERNEL threshold_rows(const Rules* rules, const float* rows, Scratch* scratch, const BoxRules* how) {
+  int classes = rules->class_count, channels = 4 + classes;
+  IN_GRID(i, how->rows * channels) {
+    float value = rows[i];
+    int class_id = i % channels - 4;
+    if (!isfinite(value)) {
+      atomicAdd(&scratch->non_finite, 1);
+    } else if (class_id >= 0 && value >= ((const float*)(rules + 1))[class_id]) {
+      const float* logits = rows + i - class_id;
+      bool beaten = false;
+      for (int other = 0; how->best_class && other < classes; ++other) {
+        beaten |= logits[other] > value || (logits[other] == value && other < class_id);
+      }
+      if (!beaten) list_key(scratch, value, i);
+    }
+  }
+}
+
+KERNEL select_rows(const Job* job, const Rules* rules, const float* rows, Scratch* scratch, Report* report,
+                   const BoxRules* how) {
+  float left = margin(how, rules->input_w, job->content_w), w = job->content_w;
+  float top = margin(how, rules->input_h, job->content_h), h = job->content_h;
+  keep_best(rules, scratch, report, [=](Key key) {
+    int i = (int)~(unsigned)key, channel = i % (4 + rules->class_count);
+    const float* box = rows + i - channel;
+    return Found{fminf(fmaxf(box[0] - left, 0.f), w), fminf(fmaxf(box[1] - top, 0.f), h),
+                 fminf(fmaxf(box[2] - left, 0.f), w), fminf(fmaxf(box[3] - top, 0.f), h), rows[i], channel - 4};
+  });
+}
+
 #ifndef __CUDACC__
-extern "C" const int struct_sizes[] = {sizeof(Job), sizeof(Rules), sizeof(Correction), sizeof(Report), sizeof(Scratch)};
+extern "C" const int struct_sizes[] = {sizeof(Job), sizeof(Rules), sizeof(Correction), sizeof(Report), sizeof(Scratch),
+                                       sizeof(BoxRules)};
 #endif

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cache, partial
 
 import numpy as np
 
-from hazehawk.boxes import to_frame
+from hazehawk.boxes import check_rows, to_frame
 from hazehawk.cuda import layout
-from hazehawk.cuda.device import Device, GpuBackend, HalfTensor, Handle, Memory, Work
+from hazehawk.cuda.device import (
+    BoxesBackend,
+    Device,
+    DeviceTensor,
+    GpuBackend,
+    Handle,
+    Memory,
+    Work,
+)
 from hazehawk.cuda.inputs import Inbox, PinnedBuffers
 from hazehawk.cuda.timer import Timer
+from hazehawk.errors import InputError
 from hazehawk.frames import Frame, Result
 from hazehawk.picture import ColourMatrix, Picture, Size, yuv_to_bgr
 from hazehawk.plan import Plan
@@ -138,13 +148,13 @@ class Slot:
             )
 
         if plan.enhancers:
-            seen = raw = HalfTensor.on(device, layout.THUMBNAIL_SHAPE)
+            seen = raw = DeviceTensor.on(device, layout.THUMBNAIL_SHAPE)
             pixels = THUMBNAIL_WH[0] * THUMBNAIL_WH[1]
             kernel(plan.enhancers[0].name, "thumbnail", pixels, 64, job, raw.memory)
             maps: list[Memory | None] = []
             for stage in plan.enhancers:
                 if maps:
-                    seen = HalfTensor.on(device, layout.THUMBNAIL_SHAPE)
+                    seen = DeviceTensor.on(device, layout.THUMBNAIL_SHAPE)
                     kernel(
                         stage.name,
                         "retouch",
@@ -155,7 +165,7 @@ class Slot:
                         maps[0],
                         seen.memory,
                     )
-                output = HalfTensor.on(device, layout.MAPS_SHAPE)
+                output = DeviceTensor.on(device, layout.MAPS_SHAPE)
                 queues[stage.name].append(
                     backend.bind(stage, seen, output, getattr(streams, stage.name))
                 )
@@ -172,30 +182,21 @@ class Slot:
                 report,
             )
 
-        image = HalfTensor.on(device, (1, input_wh[1], input_wh[0], 3))
-        grid = HalfTensor.on(device, layout.grid_shape(plan, input_wh))
-        scratch = device.allocate(layout.scratch_bytes(grid.memory.size // 2))
-        kernel(
-            "detect",
-            "prepare",
-            input_wh[0] * input_wh[1] // _THREADS,
-            _THREADS,
-            job,
-            rules,
-            report,
-            image.memory,
-        )
-        queues["detect"].append(backend.bind(plan.detector, image, grid, streams.detect))
-        kernel(
-            "download",
-            "threshold",
-            1 + grid.memory.size // 2 // _THREADS,
-            _THREADS,
-            rules,
-            grid.memory,
-            scratch,
-        )
-        kernel("download", "select_boxes", 1, 1024, job, rules, grid.memory, scratch, report)
+        image = DeviceTensor.on(device, (1, input_wh[1], input_wh[0], 3))
+        if plan.detector.contract.decoder == "grid":
+            output, how = DeviceTensor.on(device, layout.grid_shape(plan, input_wh)), []
+            prepare, threshold, select = "prepare", "threshold", "select_boxes"
+        else:
+            output = DeviceTensor.on(device, _rows_shape(backend, plan, input_wh), "float32")
+            how = [self._constant(layout.box_rules(plan, output.shape[1]))]
+            prepare, threshold, select = "prepare_rows", "threshold_rows", "select_rows"
+        values, blocks = math.prod(output.shape), math.ceil(math.prod(input_wh) / _THREADS)
+        scratch = device.allocate(layout.scratch_bytes(values))
+        kernel("detect", prepare, blocks, _THREADS, job, rules, report, image.memory, *how)
+        queues["detect"].append(backend.bind(plan.detector, image, output, streams.detect))
+        blocks = 1 + values // _THREADS
+        kernel("download", threshold, blocks, _THREADS, rules, output.memory, scratch, *how)
+        kernel("download", select, 1, 1024, job, rules, output.memory, scratch, report, *how)
         queues["download"].append(
             partial(
                 device.copy,
@@ -219,6 +220,14 @@ class Slot:
         device.record(self._uploaded, self._upload)
         device.finish(self._uploaded)
         return memory
+
+
+def _rows_shape(backend: GpuBackend, plan: Plan, input_wh: Size) -> tuple[int, ...]:
+    if not isinstance(backend, BoxesBackend):
+        raise InputError(f"this backend cannot run {plan.options.model}; choose another --backend")
+    shape = backend.output_shape(plan.detector, input_wh)
+    check_rows(shape[1:], len(plan.selection.classes))
+    return shape
 
 
 def _in_turn(works: list[Work]) -> None:

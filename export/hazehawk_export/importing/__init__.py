@@ -1,0 +1,1 @@
+"""Importing other people's ONNX detectors. Nothing here needs PyTorch."""
