@@ -19,7 +19,7 @@ from hazehawk.tables import print_table
 from hazehawk_data import degrade as synthesis
 from hazehawk_data import shards
 from hazehawk_data.demo import run_demo
-from hazehawk_data.evaluate import evaluate_detection, evaluate_pairs
+from hazehawk_data.evaluate import Protocol, evaluate_detection, evaluate_pairs
 from hazehawk_data.readers import open_dataset, open_pairs
 
 log = logging.getLogger("hazehawk")
@@ -72,24 +72,42 @@ def demo(out: Path, seconds: float, seed: int) -> None:
 @click.argument("dataset", type=PATH)
 @click.option("--degrade", "condition", type=_CONDITION, help="Degrade each image first.")
 @seed_option
+@click.option(
+    "--protocol",
+    type=click.Choice(get_args(Protocol)),
+    default="coco",
+    help="COCO's rules, or those of VisDrone's toolkit.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 @pipeline_options()
 def evaluate(
-    dataset: Path, condition: synthesis.Condition | None, seed: int, as_json: bool, **options: Any
+    dataset: Path,
+    condition: synthesis.Condition | None,
+    seed: int,
+    protocol: Protocol,
+    as_json: bool,
+    **options: Any,
 ) -> None:
-    """Score detection on labelled images, or enhancement on image pairs."""
+    """Score detection on labelled images, or enhancement on image pairs.
+
+    Of several splits it takes val, or else test; DATASET:SPLIT names another.
+    """
     pairs = open_pairs(dataset)
     if pairs and condition:
         raise InputError(f"{dataset} holds pairs, which are degraded already; drop --degrade")
+    if pairs and protocol != "coco":
+        raise InputError(f"{dataset} holds pairs, which have no boxes; drop --protocol")
     if pairs:
         report = evaluate_pairs(pairs, **options)
     else:
-        report = evaluate_detection(open_dataset(dataset), condition, seed, **options)
+        opened = open_dataset(dataset, evaluating=True)
+        report = evaluate_detection(opened, condition, seed, protocol, **options)
     if as_json:
         click.echo(json.dumps({"dataset": str(dataset)} | report, indent=2))
         return
     per_class = report.pop("per_class", {})
-    print_table(["Figure", "Value"], [list(item) for item in report.items()])
+    rows = [[k, ", ".join(v) or None if isinstance(v, list) else v] for k, v in report.items()]
+    print_table(["Figure", "Value"], rows)
     if per_class:
         print_table(
             ["Class", "AP50", "AP"], [[k, v["ap50"], v["ap"]] for k, v in per_class.items()]
@@ -102,7 +120,10 @@ def evaluate(
 @click.option("--max-mib", type=click.FloatRange(0.01, 4096), default=32.0, help="Per shard.")
 @click.option("--shards", "count", type=click.IntRange(1, 10_000), default=1, help="How many.")
 def pack(dataset: Path, out: Path, max_mib: float, count: int) -> None:
-    """Pack a dataset into size-limited shards that `train --data` reads."""
+    """Pack a dataset into size-limited shards that `train --data` reads.
+
+    Of several splits it takes train; DATASET:SPLIT names another.
+    """
     opened = open_dataset(dataset)
     with progress_bar("Packing", len(opened.samples)) as bar:
         quality = shards.pack(opened, out, int(max_mib * 2**20), count, bar.advance)

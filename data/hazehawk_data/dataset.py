@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zipfile
 import zlib
 from collections import Counter
@@ -15,6 +16,15 @@ from hazehawk.images import read_image
 from hazehawk.picture import Floats, Picture
 
 IGNORED = -1  # the class of a region whose content counts neither for nor against a detector
+OTHER = (
+    -2
+)  # in `ignored_as`: an object of no listed class, which VisDrone's toolkit does not excuse
+_RUNS = 15  # `hold_out` takes every fifth
+
+
+def class_key(name: str) -> str:
+    """Equal for two spellings of one class: `Storage_Tank` and `storage-tank`."""
+    return re.sub(r"[\s_'\u2019-]", "", name.casefold())
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -23,6 +33,17 @@ class Sample:
     image: Path | zipfile.Path | Picture
     boxes_xyxy: Floats
     class_ids: NDArray[np.intp]
+    # Per box, the class that an IGNORED one holds: a crowd's, or a difficult object's.
+    ignored_as: NDArray[np.intp] | None = None
+
+    @property
+    def held_ids(self) -> NDArray[np.intp]:
+        """Each box's class, counted or not. It is negative for a region of no one class."""
+        return self.class_ids if self.ignored_as is None else self.ignored_as
+
+    def only(self, rows: NDArray[np.bool_]) -> Sample:
+        boxes, class_ids = self.boxes_xyxy[rows], self.class_ids[rows]
+        return Sample(self.name, self.image, boxes, class_ids, self.held_ids[rows])
 
     @property
     def flight(self) -> str:
@@ -37,6 +58,25 @@ class Sample:
 class Dataset:
     classes: tuple[str, ...]
     samples: tuple[Sample, ...]
+    part: str = ""  # the name of the split that this is, if it was chosen from several
+
+    def hold_out(self) -> tuple[Dataset, Dataset]:
+        """Four fifths to train on and one to evaluate on, decided by the names alone.
+
+        The fifth is three runs of consecutive names, since neighbouring frames look alike, and of
+        whole flights if there are enough.
+        """
+        by_flight = len({sample.flight for sample in self.samples}) >= _RUNS
+        keys = [sample.flight if by_flight else sample.name for sample in self.samples]
+        ordered = sorted(
+            set(keys), key=lambda key: (re.sub(r"\d+", lambda n: n[0].zfill(20), key), key)
+        )
+        held = {key for at, key in enumerate(ordered) if at * _RUNS // len(ordered) % 5 == 2}
+        pairs = list(zip(keys, self.samples, strict=True))
+        return (
+            Dataset(self.classes, tuple(s for key, s in pairs if key not in held), "train"),
+            Dataset(self.classes, tuple(s for key, s in pairs if key in held), "val"),
+        )
 
     def split(self, share: float) -> tuple[Dataset, Dataset]:
         """The rest, and whole flights that add up to at most `share` of the images."""

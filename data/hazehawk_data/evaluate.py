@@ -2,58 +2,80 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from hazehawk import Detections, Frame, InputError, Options, Picture, Pipeline
 from hazehawk.images import read_image
 from hazehawk.picture import Pixels, fit
+from hazehawk.plan import Plan
 from hazehawk.progress import track
-from hazehawk_data.dataset import IGNORED, Dataset, Sample
+from hazehawk_data.dataset import IGNORED, OTHER, Dataset, Sample, class_key
 from hazehawk_data.degrade import Condition, degrade
 from hazehawk_data.scoring import psnr, score_detections, ssim
+from hazehawk_data.toolkit import score_as_visdrone
 
+log = logging.getLogger("hazehawk")
+
+Protocol = Literal["coco", "visdrone"]
 AP_CONF = 0.002  # AP needs the whole curve, far below any useful threshold
 
 
 def evaluate_detection(
-    dataset: Dataset, condition: Condition | None = None, seed: int = 0, **options: Any
+    dataset: Dataset,
+    condition: Condition | None = None,
+    seed: int = 0,
+    protocol: Protocol = "coco",
+    **options: Any,
 ) -> dict[str, Any]:
     """Detection figures and, under a `condition`, fidelity at the network's size."""
-    asked = Options(**options)
+    plan = Plan.of(Options(**options))
+    asked = plan.options
+    wanted = set(map(class_key, asked.wanted(plan.selection.classes)))
+    classes = tuple(name for name in dataset.classes if class_key(name) in wanted)
+    if not classes:
+        raise InputError(f"the model knows none of the classes {', '.join(dataset.classes)}")
+    unscored = [name for name in dataset.classes if name not in classes]
+    if unscored and asked.classes is None:
+        log.warning("Not scored, since the model has no such class: %s.", ", ".join(unscored))
     references: dict[int, Pixels] = {}
 
     def load(index: int, sample: Sample) -> Picture:
         if condition is None:
-            return sample.read(None if asked.tile else asked.size)
+            return sample.read(None if asked.tile else plan.decode_side)
         clear = sample.read()
         references[index] = clear.bgr(fit(clear.size_wh, asked.size))
         return Picture.from_array(degrade(clear.bgr(), condition, seed, sample.name))
 
     frames = (Frame(partial(load, i, s), s.name, i) for i, s in enumerate(dataset.samples))
-    outcomes, fidelity, enhanced = [], [], 0
+    outcomes, sizes, fidelity, enhanced = [], [], [], 0
     options["conf"] = min(asked.conf, AP_CONF)
     with Pipeline(**options) as pipeline:
-        classes = tuple(name for name in dataset.classes if name in asked.wanted(pipeline.classes))
-        if not classes:
-            raise InputError(f"the model knows none of the classes {', '.join(dataset.classes)}")
         results = pipeline.stream(frames, pictures=condition is not None)
         for result in track(results, "Evaluating", len(dataset.samples)):
             sample = dataset.samples[result.frame]
             outcomes.append(in_classes(result.detections, sample, dataset.classes, classes))
+            sizes.append((result.width, result.height))
             enhanced += bool(result.enhanced)
             if result.picture:
                 reference = references.pop(result.frame)
                 raw = result.picture.bgr((reference.shape[1], reference.shape[0]))
                 fidelity.append(_fidelity(raw, result.correction.apply(raw), reference))
+    if protocol == "visdrone":
+        figures = score_as_visdrone(outcomes, sizes, classes, asked.conf)
+    else:
+        figures = score_detections(outcomes, classes, asked.conf, asked.max_det)
     return (
-        _about(pipeline, len(outcomes))
-        | {"conf": asked.conf, "degrade": condition, "enhanced_images": enhanced}
-        | score_detections(outcomes, classes, asked.conf, asked.max_det)
+        {"split": dataset.part or None, "protocol": protocol}
+        | _about(pipeline, len(outcomes))
+        | {"size": asked.size, "tile": asked.tile, "max_det": asked.max_det, "conf": asked.conf}
+        | {"degrade": condition, "enhanced_images": enhanced, "unscored_classes": unscored}
+        | figures
         | _mean_fidelity(fidelity)
     )
 
@@ -67,26 +89,25 @@ def evaluate_pairs(pairs: list[tuple[Path, Path]], **options: Any) -> dict[str, 
             if raw.size_wh != reference.size_wh:
                 raise InputError(f"{degraded} is {raw.size_wh} but {twin} is {reference.size_wh}")
             fidelity.append(_fidelity(raw.bgr(), pipeline.enhance(raw), reference.bgr()))
-    return _about(pipeline, len(pairs)) | _mean_fidelity(fidelity)
+    return {"protocol": "pairs"} | _about(pipeline, len(pairs)) | _mean_fidelity(fidelity)
 
 
 def in_classes(
     found: Detections, sample: Sample, sample_classes: tuple[str, ...], classes: tuple[str, ...]
 ) -> tuple[Detections, Sample]:
     """Both with only `classes`, matched by name, and with ids that index them."""
-    absent = IGNORED - 1
+    absent = OTHER - 1
+    index = {class_key(name): at for at, name in enumerate(classes)}
 
     def table(names: tuple[str, ...]) -> Any:
-        return np.array([classes.index(n) if n in classes else absent for n in names] + [IGNORED])
+        """The two negative ids index its end."""
+        return np.array([index.get(class_key(name), absent) for name in names] + [OTHER, IGNORED])
 
-    found_ids, true_ids = (
-        table(found.classes)[found.class_ids],
-        table(sample_classes)[sample.class_ids],
-    )
-    kept = true_ids != absent
+    found_ids, true_ids = table(found.classes)[found.class_ids], table(sample_classes)
+    held = true_ids[sample.held_ids]
     return (
         replace(found, class_ids=found_ids, classes=classes)[found_ids != absent],
-        replace(sample, boxes_xyxy=sample.boxes_xyxy[kept], class_ids=true_ids[kept]),
+        replace(sample, class_ids=true_ids[sample.class_ids], ignored_as=held).only(held != absent),
     )
 
 

@@ -1,29 +1,65 @@
-"""Telling a dataset's format from its layout."""
+"""Opening a dataset: which of its splits is meant, and image pairs."""
 
 from __future__ import annotations
 
+import logging
+import os
+from dataclasses import replace
 from pathlib import Path
 
-from hazehawk.errors import InputError
+from hazehawk.errors import InputError, attempt
 from hazehawk.sources import images_by_stem
-from hazehawk_data import shards
 from hazehawk_data.dataset import Dataset
-from hazehawk_data.visdrone import read_visdrone
+from hazehawk_data.layouts import find_splits
+from hazehawk_data.splits import Splits, role
+
+log = logging.getLogger("hazehawk")
 
 _PAIR_FOLDERS = (("hazy", "clear"), ("low", "high"))
+_FOR_TRAINING, _FOR_EVALUATION = ("train", "trainval"), ("val", "test")
 
 
-def open_dataset(path: Path) -> Dataset:
-    if not path.exists():
+def open_dataset(path: Path, *, evaluating: bool = False) -> Dataset:
+    """`PATH`, or `PATH:SPLIT`. Of several splits, the one for training unless `evaluating`.
+
+    A dataset without splits gives a fifth of its images as `val` and the rest as `train`.
+    """
+    root, asked = split_path(path)
+    splits = find_splits(root)
+    if not splits:
+        raise InputError(
+            f"{root} is not a dataset: expected images with VisDrone, COCO, YOLO, Pascal VOC or"
+            " SODA-A labels, .shard files or, for eval, pairs in hazy/ and clear/ or low/ and high/"
+        )
+    if len(splits) == 1 and asked not in splits and (asked or "" in splits):
+        dataset = _whole_or_part(root, next(iter(splits.values()))(), asked)
+    else:
+        roles = _FOR_EVALUATION if evaluating else _FOR_TRAINING
+        name = asked if asked in splits else _choose(splits, (role(asked),) if asked else roles)
+        if name is None and (asked or len(splits) > 1):
+            problem = f"has no split {asked!r}" if asked else "has several splits"
+            raise InputError(f"{root} {problem}; give {root}:NAME with one of {', '.join(splits)}")
+        name = name or next(iter(splits))
+        dataset = replace(splits[name](), part=name)
+        if role(name) in _FOR_TRAINING and asked != "trainval":
+            dataset = _without_evaluated(dataset, splits)
+    if not dataset.samples:
+        raise InputError(f"{path} has no labelled images")
+    if not dataset.classes:
+        raise InputError(f"{path} has no classes: its labels name no object")
+    if dataset.part:
+        log.info("Using the split %s of %s: %d images.", dataset.part, root, len(dataset.samples))
+    return dataset
+
+
+def split_path(path: Path) -> tuple[Path, str]:
+    """The path that exists, and the split that follows its last colon, if any."""
+    root, _, name = str(path).rpartition(":")
+    if os.path.exists(path):
+        return path, ""
+    if not os.path.exists(root):
         raise InputError(f"{path} does not exist")
-    if packed := [path] if path.is_file() else sorted(path.glob(f"[!.]*{shards.SUFFIX}")):
-        return shards.read_shards(packed)
-    if (path / "images").is_dir() and (path / "annotations").is_dir():
-        return read_visdrone(path)
-    raise InputError(
-        f"{path} is not a dataset: expected images/ beside annotations/, {shards.SUFFIX} files"
-        " or, for eval, pairs in hazy/ and clear/ or low/ and high/"
-    )
+    return Path(root), name
 
 
 def open_pairs(path: Path) -> list[tuple[Path, Path]]:
@@ -35,3 +71,37 @@ def open_pairs(path: Path) -> list[tuple[Path, Path]]:
                 raise InputError(f"{inputs[lonely[0]]} has no twin in {path / reference}")
             return [(file, twins[stem]) for stem, file in inputs.items()]
     return []
+
+
+def _whole_or_part(root: Path, dataset: Dataset, asked: str) -> Dataset:
+    if not asked:
+        return dataset
+    if role(asked) not in ("train", "val"):
+        raise InputError(f"{root} has no split {asked!r}; :train and :val divide it")
+    return dataset.hold_out()[role(asked) == "val"]
+
+
+def _choose(splits: Splits, roles: tuple[str, ...]) -> str | None:
+    """The one outermost split of the first role that any has."""
+    for wanted in filter(None, roles):
+        names = [name for name in splits if role(name) == wanted]
+        outermost = [n for n in names if n.count("/") == min(m.count("/") for m in names)]
+        if names:
+            return outermost[0] if len(outermost) == 1 else None
+    return None
+
+
+def _without_evaluated(training: Dataset, splits: Splits) -> Dataset:
+    """Lists of images can overlap, as VOC's `trainval` and `val` do."""
+    name = _choose(splits, _FOR_EVALUATION)
+    held = attempt(splits[name]) if name else None
+    if not isinstance(held, Dataset):
+        return training
+    files = {os.path.realpath(str(sample.image)) for sample in held.samples}
+    kept = tuple(s for s in training.samples if os.path.realpath(str(s.image)) not in files)
+    shared = len(training.samples) - len(kept)
+    if shared and not kept:
+        raise InputError(f"every image of the split {training.part} is in {name} too; part them")
+    if shared:
+        log.warning("Left out %d images of %s that are in %s too.", shared, training.part, name)
+    return replace(training, samples=kept)

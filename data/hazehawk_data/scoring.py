@@ -11,8 +11,8 @@ import numpy as np
 
 from hazehawk.detections import Detections
 from hazehawk.picture import Floats, Pixels
-from hazehawk_data.dataset import Sample
-from hazehawk_data.matching import drop_ignored, hits
+from hazehawk_data.dataset import IGNORED, Sample
+from hazehawk_data.matching import drop_ignored, drop_regions, hits
 
 MAX_PSNR_DB = 100.0  # for equal images: JSON has no infinity
 
@@ -37,8 +37,8 @@ class Tally:
 
     def figures(self) -> dict[str, float | None]:
         return {
-            "precision": _percent(self.right / self.reported) if self.reported else None,
-            "recall": _percent(self.right / self.objects) if self.objects else None,
+            "precision": percent(self.right / self.reported) if self.reported else None,
+            "recall": percent(self.right / self.objects) if self.objects else None,
         }
 
 
@@ -54,8 +54,10 @@ def score_detections(
     truths: list[dict[str, Any]] = []
     claims: list[dict[str, Any]] = []
     for image_id, outcome in enumerate(outcomes):
-        found, truth = drop_ignored(*outcome)
-        truths += _coco_rows(image_id, truth.boxes_xyxy, truth.class_ids.tolist())
+        found, truth = drop_regions(*outcome)
+        rows = _coco_rows(image_id, truth.boxes_xyxy, truth.held_ids.tolist())
+        crowds = (truth.class_ids == IGNORED).tolist()
+        truths += [row | {"iscrowd": int(c)} for row, c in zip(rows, crowds, strict=True)]
         rows = _coco_rows(image_id, found.boxes_xyxy, found.class_ids.tolist())
         claims += [row | {"score": s} for row, s in zip(rows, found.scores.tolist(), strict=True)]
 
@@ -75,7 +77,7 @@ def score_detections(
     table = evaluation.eval["precision"][..., 0]  # IoU, recall, class, size; -1 without objects
 
     def mean(cells: Floats) -> float | None:
-        return _percent(cells[cells >= 0].mean()) if (cells >= 0).any() else None
+        return percent(cells[cells >= 0].mean()) if (cells >= 0).any() else None
 
     tally = sum((Tally.of(found[found.scores >= conf], s) for found, s in outcomes), Tally())
     return {
@@ -124,5 +126,5 @@ def _coco_rows(image_id: int, boxes_xyxy: Floats, class_ids: list[int]) -> list[
     ]
 
 
-def _percent(share: float) -> float:
+def percent(share: float) -> float:
     return round(100 * float(share), 2)

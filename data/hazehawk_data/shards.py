@@ -67,7 +67,8 @@ def read_shards(paths: Sequence[Path]) -> Dataset:
             for index, entry in enumerate(labels["samples"]):
                 boxes = np.array(entry["boxes_xyxy"], np.float32).reshape(-1, 4)
                 class_ids = np.array(entry["class_ids"], np.intp)
-                samples.append(Sample(entry["name"], root / str(index), boxes, class_ids))
+                held = np.array(entry.get("ignored_as", class_ids), np.intp)
+                samples.append(Sample(entry["name"], root / str(index), boxes, class_ids, held))
         except (zipfile.BadZipFile, KeyError, ValueError, FileNotFoundError) as error:
             raise InputError(f"{path} is not a readable shard: {error}") from None
     if len(class_lists) > 1:
@@ -86,6 +87,7 @@ def _shard(
             "name": sample.name,
             "boxes_xyxy": sample.boxes_xyxy.astype(float).round(2).tolist(),
             "class_ids": sample.class_ids.tolist(),
+            "ignored_as": sample.held_ids.tolist(),
         }
         for sample in samples
     ]
