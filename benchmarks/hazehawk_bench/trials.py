@@ -41,7 +41,7 @@ Figures = dict[str, Any]
 
 
 def outages(folder: Path) -> Figures:
-    """Seconds to `no_video` and back, at worst of two rounds. A return includes the server's start."""
+    """Seconds to `no_video` and back: the worse of two rounds, with the server's own start-up."""
     tcp, udp = free_port(socket.SOCK_STREAM), free_port() & ~1
     cameras = {f"rtsp://127.0.0.1:{tcp}/main": partial(rtsp_camera, tcp)}
     for url in (f"udp://127.0.0.1:{udp}", f"rtp://127.0.0.1:{udp}"):
@@ -128,7 +128,7 @@ def pushing(folder: Path) -> Figures:
 
 
 def soak(folder: Path) -> Figures:
-    """A pushed camera and a UDP one, tracked and recorded. Both reconnect, and so do subscribers."""
+    """A pushed camera and a UDP one, tracked and recorded. They and a subscriber reconnect."""
     url, scenes = f"udp://127.0.0.1:{free_port()}", [_images((w, 72), 50) for w in (128, 96)]
     tables = "[detector]\ntrack = true\nconf = 0.05\n"
     tables += camera_table("pushed", "push", 64) + camera_table("streamed", url, 64)

@@ -20,6 +20,7 @@ from hazehawk.live.address import Address
 from hazehawk.video import open_container
 
 _CONNECT_S = 5.0
+_LISTEN_S = 60.0  # long, since starting afresh could lose a camera's first key frame
 _UDP_BUFFER = str(4 << 20)  # a 4K key frame arrives in one burst
 _QUICK = {"analyzeduration": "50000", "fpsprobesize": "0", "correct_ts_overflow": "0"}
 # Matroska carries raw frames with their size, colours and timestamps.
@@ -33,7 +34,7 @@ def open_live(address: Address, silence_s: float) -> AbstractContextManager[Inpu
     """Reading fails after `silence_s` without data."""
     if address.kind == "gst":
         return _gstreamer(address, silence_s)
-    timeout = silence_s if address.listens else _CONNECT_S, silence_s
+    timeout = _LISTEN_S if address.listens else _CONNECT_S, silence_s
     if address.kind == "rtsp":
         # TCP passes firewalls, loses nothing, and needs no listening port.
         options = {"rtsp_transport": "tcp", "allowed_media_types": "video", "max_delay": "0"}

@@ -37,6 +37,7 @@ class Reader(threading.Thread):
 
     def run(self) -> None:
         pause_s = _BACK_OFF_S[0]
+        self._feed.fault = f"{self._address.shown}: no frame has come yet"
         while not self._stopping.is_set():
             count, started_s = self._count, time.monotonic()
             try:
