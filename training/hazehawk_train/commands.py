@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from pathlib import Path
 
 import click
@@ -22,13 +23,19 @@ _AMOUNT = click.FloatRange(0, 1e6, min_open=True)
     "--data", type=PATH, required=True, metavar="DATASET", help="A dataset or its shards."
 )
 @click.option("--out", type=PATH, required=True, metavar="DIR", help="The run's folder.")
-@click.option("--minutes", type=_AMOUNT, metavar="N", help="The budget; 40 minutes by default.")
+@click.option(
+    "--minutes",
+    type=_AMOUNT,
+    metavar="N",
+    help="The budget; by default 40 minutes, or a paper's epochs.",
+)
 @click.option("--epochs", type=_AMOUNT, metavar="N", help="The budget, in epochs.")
 @click.option("--resume", is_flag=True, help="Go on with the run in --out.")
 @click.option("--init", metavar="NAME|CHECKPOINT", help="Fine-tune these weights.")
 @click.option(
     "--rate", type=_AMOUNT, metavar="X", help="The peak learning rate, if not the recipe's."
 )
+@click.option("--recipe", metavar="NAME", help="quick by default; paper is a paper's own.")
 @click.option(
     "--set",
     "settings",
@@ -48,6 +55,7 @@ def train(
     resume: bool,
     init: str | None,
     rate: float | None,
+    recipe: str | None,
     settings: tuple[str, ...],
     device: str,
     licence: str,
@@ -60,6 +68,8 @@ def train(
     """
     if minutes and epochs:
         raise InputError("give --minutes or --epochs, not both")
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":
+        log.setLevel(logging.WARNING)  # the leader speaks for all
     from hazehawk_train.loop import Budget
     from hazehawk_train.start import train_model
 
@@ -76,6 +86,7 @@ def train(
         rate=rate,
         licence=licence,
         settings=settings,
+        recipe=recipe,
     )
     for name, value in figures.items():
         log.info("On the flights set aside, %s is %.3f.", name, value)

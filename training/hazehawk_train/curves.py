@@ -13,8 +13,9 @@ def plot_curves(history: list[dict[str, float]], path: Path) -> None:
     names = [name for name in history[0] if name != "samples"]
     figure = Figure(figsize=(5 * len(names), 3.5), layout="constrained")
     for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
-        axes.plot([point["samples"] for point in history], [point[name] for point in history])
-        axes.set(title=f"{name} loss", xlabel="samples", yscale="log")
+        losses = [point[name] for point in history]
+        axes.plot([point["samples"] for point in history], losses)
+        axes.set(title=f"{name} loss", xlabel="samples", yscale="log" if any(losses) else "linear")
         axes.grid(which="both", alpha=0.3)
     with atomic(path) as draft:
         figure.savefig(draft, dpi=110)

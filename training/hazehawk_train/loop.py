@@ -8,6 +8,7 @@ import math
 import time
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,14 +19,14 @@ from hazehawk.stopping import deferred_interrupt
 from hazehawk_train.checkpoint import Checkpoint, read_tensors, write_tensors
 from hazehawk_train.curves import plot_curves
 from hazehawk_train.stepper import Stepper
-from hazehawk_train.task import Task
+from hazehawk_train.task import DEFAULT_RECIPE, Task
 
 log = logging.getLogger("hazehawk.train")
 
 STATE_FILE = "state.safetensors"
 _SAVE_EVERY_S = 20.0
 _POINTS = 200  # on the curves
-_WARMUP, _FLAT = 0.02, 0.3  # shares of the budget
+_SEEDS_PER_RANK = 1_000_000_007  # the CPU generator keeps only 32 bits of a seed
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +48,12 @@ class Run:
     samples: int = 0
     seconds: float = 0.0
     history: list[dict[str, float]] = field(default_factory=list)
+    recipe: str = DEFAULT_RECIPE
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> Run:
+        """The inverse of `asdict`."""
+        return cls(**fields | {"budget": Budget(**fields["budget"])})
 
     def done(self, samples_per_epoch: int) -> float:
         if self.budget.epochs:
@@ -59,35 +66,35 @@ def read_run(folder: Path) -> tuple[Run, dict[str, torch.Tensor]]:
     tensors, about = read_tensors(folder / STATE_FILE)
     if "run" not in about:
         raise InputError(f"{folder / STATE_FILE} is not a training run's state")
-    return Run(**about["run"] | {"budget": Budget(**about["run"]["budget"])}), tensors
-
-
-def rate_share(done: float) -> float:
-    """Warm up, hold, then fall in a line to almost nothing."""
-    return max(0.01, min(done / _WARMUP, 1, (1 - done) / (1 - _FLAT)))
+    return Run.of(about["run"]), tensors
 
 
 def train(start: Checkpoint, task: Task, stepper: Stepper, run: Run, out: Path) -> dict[str, float]:
     """Spend the rest of the run's budget. Returns the task's figures for the finished model."""
-    recipe = task.recipe
+    recipe, team = task.recipe, stepper.team
+    peak = run.rate or recipe.rate * (team.size if recipe.rate_per_process else 1)
 
     def save() -> None:
         origin = f"{start.origin}; {run.samples} samples in {run.seconds / 60:.1f} minutes"
         replace(start, model=stepper.average, origin=origin).save(out / "model.safetensors")
         write_tensors(out / STATE_FILE, stepper.state(), {"run": asdict(run)})
 
-    torch.manual_seed(run.seed + run.steps)
+    torch.manual_seed(run.seed + run.steps + team.rank * _SEEDS_PER_RANK)
     saved_s = run.seconds
     clock = time.monotonic() - run.seconds
     window: list[torch.Tensor] = []
+    stopped = 0.0
     with progress_bar(f"Training {run.model}", total=1) as bar, deferred_interrupt() as stop:
-        while (done := run.done(recipe.samples_per_epoch)) < 1 and not stop.is_set():
-            blend = max(10 / (run.steps + 10) / 2, 1e-3) if run.steps else 1.0
-            losses = stepper.step((run.rate or recipe.rate) * rate_share(done), blend)
+        while (done := run.done(recipe.samples_per_epoch)) < 1 and not stopped:
+            if recipe.advance:
+                recipe.advance(done)
+            blend = max(10 / (run.steps + 10) / 2, recipe.blend) if run.steps else 1.0
+            losses = stepper.step(peak * recipe.rate_share(done, run.samples), blend)
             window.append(torch.stack(list(losses.values())))
             run.steps += 1
-            run.samples += recipe.batch
-            run.seconds = time.monotonic() - clock
+            run.samples += recipe.batch * recipe.accumulate * team.size
+            # With one clock and one signal, the members agree on every rate and on the last step.
+            run.seconds, stopped = team.greatest(time.monotonic() - clock, stop.is_set())
             due = run.seconds - saved_s > _SAVE_EVERY_S or run.steps == 1
             # Reading the losses also keeps the host's clock from running ahead of the GPU.
             if due or len(window) >= 100 or done * _POINTS >= len(run.history):
@@ -99,8 +106,13 @@ def train(start: Checkpoint, task: Task, stepper: Stepper, run: Run, out: Path) 
                 note = " ".join(f"{name} {value:.3f}" for name, value in means.items())
                 bar.update(done, f"{note}, {run.samples / run.seconds:.0f} samples/s")
             if due:
-                save()
+                if team.leads:
+                    save()
                 saved_s = run.seconds
+        if stopped:
+            stop.set()
+        if not team.leads:
+            return {}
         figures = {} if stop.is_set() else task.finish(stepper.average)
         save()
         plot_curves(run.history, out / "curves.png")

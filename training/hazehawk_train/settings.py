@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
 from typing import Any
 
 from hazehawk.errors import InputError
@@ -16,14 +16,18 @@ _MAX_COUNT = 65536
 
 def with_settings(config: Any, settings: Sequence[str]) -> Any:
     """Each value is read as the type of the one that it replaces."""
-    fields = {key: value for key, value in asdict(config).items() if key != "classes"}
+    current = {
+        field.name: getattr(config, field.name)
+        for field in fields(config)
+        if field.name != "classes" and not field.metadata.get("fixed")
+    }
     changes = {}
     for setting in settings:
         key, equals, text = (part.strip() for part in setting.partition("="))
         key = key.replace("-", "_")
-        if key not in fields or not equals:
-            raise InputError(f"--set {setting}: give KEY=VALUE; the keys are {', '.join(fields)}")
-        old = fields[key]
+        if key not in current or not equals:
+            raise InputError(f"--set {setting}: give KEY=VALUE; the keys are {', '.join(current)}")
+        old = current[key]
         many = isinstance(old, tuple)
         kinds = [type(item) for item in (old if many else [old])]
         parts = text.strip("()[]").split(",") if many else [text]
@@ -37,6 +41,11 @@ def with_settings(config: Any, settings: Sequence[str]) -> Any:
         return replace(config, **changes)
     except ValueError as error:
         raise InputError(f"--set {' '.join(settings)}: {error}") from None
+
+
+def restored(config: Any, values: dict[str, Any]) -> Any:
+    """`config` with values that have been through JSON."""
+    return replace(config, **{k: tuple(v) if isinstance(v, list) else v for k, v in values.items()})
 
 
 def _read(kind: type, text: str) -> Any:

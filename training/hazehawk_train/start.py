@@ -6,23 +6,24 @@ import contextlib
 import hashlib
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hazehawk.errors import InputError, SetupError
+from hazehawk.errors import InputError
 from hazehawk.files import require_unused
 from hazehawk_data.dataset import Dataset
 from hazehawk_data.readers import open_dataset
 from hazehawk_train.checkpoint import Checkpoint, load_checkpoint
 from hazehawk_train.loop import STATE_FILE, Budget, Run, read_run, train
 from hazehawk_train.models import preset
-from hazehawk_train.settings import with_settings
+from hazehawk_train.settings import restored, with_settings
 from hazehawk_train.stepper import Stepper
-from hazehawk_train.task import Preset
+from hazehawk_train.task import DEFAULT_RECIPE, Preset
+from hazehawk_train.team import joined
 
 log = logging.getLogger("hazehawk.train")
 
@@ -43,55 +44,76 @@ def train_model(
     rate: float | None = None,
     licence: str = "that of its training data",
     settings: Sequence[str] = (),
+    recipe: str | None = None,
 ) -> dict[str, float]:
     """Train preset `name` into the folder `out`. Resuming keeps the run's budget by default."""
     kind = preset(name)
-    with_settings(kind.config, settings)  # a slip shows before the data is read
-    target = _device(device)
-    dataset = open_dataset(data)
-    names = [sample.name for sample in dataset.samples]
-    digest = hashlib.sha256(repr((dataset.classes, names)).encode()).hexdigest()
-    training, aside = dataset.split(SET_ASIDE)
-    saved = None
-    if resume and (out / STATE_FILE).exists():
-        run, saved = read_run(out)
-        if (run.model, run.data) != (name, digest):
-            raise InputError(f"{out} holds a run of {run.model} on other data or of another model")
-        run.budget = budget or run.budget
-        start = load_checkpoint(str(out))
-        if with_settings(start.model.config, settings) != start.model.config:
-            raise InputError(f"{out} holds a run with other settings; resume it without --set")
-        start = replace(start, origin=start.origin.rpartition("; ")[0])
-    else:
-        if not resume:
-            require_unused(out, "add --resume to go on with that run, or choose another --out")
-        run = Run(name, digest, budget or DEFAULT_BUDGET, seed, rate)
-        torch.manual_seed(seed)
-        start = _first_weights(name, training, init, licence, settings)
-    out.mkdir(parents=True, exist_ok=True)
-    log.info(
-        "Training %s on %s from step %d: %d images, %d more set aside.",
-        name, target, run.steps, len(training.samples), len(aside.samples),
-    )  # fmt: skip
-    torch.backends.cudnn.benchmark = True
-    # A CUDA graph cannot be captured on the default stream.
-    side_stream = torch.cuda.Stream() if target.type == "cuda" else None  # type: ignore[no-untyped-call]
-    with torch.cuda.stream(side_stream) if side_stream else contextlib.nullcontext():
-        task = kind.task(training, aside, target)
-        stepper = Stepper(start.model, task, target)
-        if saved:
-            stepper.restore(saved)
-        elif task.recipe.teacher:
-            start = _taught(start, load_checkpoint(task.recipe.teacher))
-        return train(start, task, stepper, run, out)
+    # A slip shows before the data is read.
+    with_settings(kind.config, settings)
+    kind.task_for(recipe or DEFAULT_RECIPE)
+    with joined(device) as team:
+        dataset = open_dataset(data)
+        names = [sample.name for sample in dataset.samples]
+        digest = hashlib.sha256(repr((dataset.classes, names)).encode()).hexdigest()
+        training, aside = dataset.split(SET_ASIDE)
+        start: Checkpoint | None = None
+        saved: dict[str, Tensor] = {}
+
+        def open_run() -> list[dict[str, Any]]:
+            nonlocal start, saved
+            run = Run(name, digest, Budget(), seed, rate, recipe=recipe or DEFAULT_RECIPE)
+            if resume and (out / STATE_FILE).exists():
+                run, saved = read_run(out)
+                start = _resumed(out, run, name, digest, recipe, settings)
+            else:
+                if not resume:
+                    require_unused(
+                        out, "add --resume to go on with that run, or choose another --out"
+                    )
+                torch.manual_seed(seed)
+                start = _first_weights(name, training, init, licence, settings)
+            out.mkdir(parents=True, exist_ok=True)
+            config: Any = start.model.config
+            return [asdict(run), asdict(config)]
+
+        progress, config = team.ask_leader(open_run)
+        run = Run.of(progress)
+        if team.greatest(run.data != digest)[0]:
+            raise InputError(f"{data} does not hold the same images on every machine")
+        start = start or Checkpoint(name, kind.network(restored(kind.config, config)), "", "")
+        log.info(
+            "Training %s on %s from step %d: %d images, %d more set aside.",
+            name, team.device if team.size == 1 else f"{team.size} x {team.device.type}",
+            run.steps, len(training.samples), len(aside.samples),
+        )  # fmt: skip
+        torch.backends.cudnn.benchmark = True
+        # A CUDA graph cannot be captured on the default stream.
+        side_stream = torch.cuda.Stream() if team.device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        with torch.cuda.stream(side_stream) if side_stream else contextlib.nullcontext():
+            task = kind.task_for(run.recipe)(training, aside, team.device)
+            stepper = Stepper(start.model, task, team.device, team)
+            if run.steps:
+                stepper.restore(saved)
+            else:
+                epochs = task.recipe.epochs
+                run.budget = Budget(epochs=epochs) if epochs else DEFAULT_BUDGET
+                if task.recipe.teacher:
+                    start = _taught(start, load_checkpoint(task.recipe.teacher))
+            run.budget = budget or run.budget
+            return train(start, task, stepper, run, out)
 
 
-def _device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cuda" and not torch.cuda.is_available():
-        raise SetupError("PyTorch sees no CUDA device; use --device cpu or install a CUDA build")
-    return torch.device(name)
+def _resumed(
+    out: Path, run: Run, name: str, digest: str, recipe: str | None, settings: Sequence[str]
+) -> Checkpoint:
+    if (run.model, run.data) != (name, digest):
+        raise InputError(f"{out} holds a run of {run.model} on other data or of another model")
+    if recipe not in (None, run.recipe):
+        raise InputError(f"{out} holds a run of the recipe {run.recipe}; leave --recipe out")
+    start = load_checkpoint(str(out))
+    if with_settings(start.model.config, settings) != start.model.config:
+        raise InputError(f"{out} holds a run with other settings; leave --set out")
+    return replace(start, origin=start.origin.rpartition("; ")[0])
 
 
 def _first_weights(

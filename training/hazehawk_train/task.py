@@ -3,31 +3,58 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar, cast
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from hazehawk.bundle import StageName
+from hazehawk.errors import InputError
 from hazehawk_data.dataset import Dataset
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+DEFAULT_RECIPE = "quick"
+_WARMUP, _FLAT = 0.02, 0.3  # shares of the budget
+_LEAST_RATE = 0.01  # of the peak
+
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
-    batch: int
+    batch: int  # in each process
     samples_per_epoch: int
     rate: float = 6e-3
     decay: float = 0.04
+    optimiser: Literal["muon", "adamw", "sgd"] = "muon"
+    betas: tuple[float, float] = (0.9, 0.99)  # AdamW's; the first is also SGD's Nesterov momentum
+    clip: float = 10.0  # the gradient's greatest norm
+    accumulate: int = 1  # batches per step
+    rate_per_process: bool = False  # whether `torchrun` multiplies the rate, as it does the batch
+    fall: Literal["hold", "linear", "cosine"] = "hold"
+    warmup_epochs: float = 0.0  # at 0, warming up takes a share of the budget
+    epochs: float | None = None  # the budget, if none is given
+    blend: float = 1e-3  # a late step's share of the weights' average
     replayable: bool = True  # whether the task keeps to what a CUDA graph can replay
     teacher: str = ""  # the shipped model that the task distils from
+    advance: Callable[[float], None] | None = None  # told the share of the budget that is spent
+
+    def rate_share(self, done: float, samples: int) -> float:
+        """Of the peak: warm up, then fall to almost nothing. "hold" waits before it falls."""
+        epochs = samples / self.samples_per_epoch
+        rise = epochs / self.warmup_epochs if self.warmup_epochs else done / _WARMUP
+        falls = {
+            "hold": (1 - done) / (1 - _FLAT),
+            "linear": 1 - done,
+            "cosine": (1 + math.cos(math.pi * done)) / 2,
+        }
+        return max(_LEAST_RATE, min(rise, 1, falls[self.fall]))
 
 
 class Task(Protocol):
-    """`draw` and `losses` keep to fixed shapes and read nothing back: a CUDA graph replays them."""
+    """With a replayable recipe, `draw` and `losses` keep to fixed shapes and read nothing back."""
 
     recipe: Recipe
 
@@ -41,12 +68,22 @@ class Task(Protocol):
         """Last touches to the trained model, and its figures on the flights set aside."""
 
 
+TaskMaker = Callable[[Dataset, Dataset, torch.device], Task]  # to train on, and set aside
+
+
 @dataclass(frozen=True, slots=True)
 class Preset:
     stage: StageName
     network: Callable[[Any], nn.Module]  # from a config, which it keeps as `.config`
     config: Any  # a frozen dataclass of JSON's types; a detector's has `classes`
-    task: Callable[[Dataset, Dataset, torch.device], Task]
+    task: TaskMaker
+    recipes: Mapping[str, TaskMaker] = field(default_factory=dict)  # the others, for `--recipe`
+
+    def task_for(self, recipe: str) -> TaskMaker:
+        tasks = {DEFAULT_RECIPE: self.task, **self.recipes}
+        if recipe not in tasks:
+            raise InputError(f"this model has no recipe {recipe!r}; it has {', '.join(tasks)}")
+        return tasks[recipe]
 
 
 class Readout(nn.Linear):

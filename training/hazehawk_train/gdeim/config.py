@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 STRIDES = (8, 16, 32)  # of the maps that the decoder reads
 _MAX_QUERIES = 3840  # TensorRT's TopK goes no further
@@ -35,7 +35,8 @@ class GdeimConfig:
     anchor_px: int = 32  # the side at stride 8; it doubles with the stride
     denoising: int = 100  # the most objects, counting repeats, that an image's noised queries show
     # Queries know only where they lie among each other, and correct their cells' scores.
-    relative: bool = False
+    # It is fixed because the training crops of `-n` rely on it.
+    relative: bool = field(default=False, metadata={"fixed": True})
 
     def __post_init__(self) -> None:
         sizes = (*self.stem, *self.mids, *self.widths, *self.blocks, *self.points, self.neck)

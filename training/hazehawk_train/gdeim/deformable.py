@@ -44,6 +44,7 @@ class Level(NamedTuple):
         pitch = self.columns + 3
         image = torch.arange(batch, device=x.device).view(-1, 1, 1, 1)
         cell = (image * (self.rows + 3) + top.long()) * pitch + left.long()
+        cell = cell.clamp(0, (batch * (self.rows + 3) - 1) * pitch - 2)  # a NaN must reach the loss
         cells = torch.cat([cell, cell + 1, cell + pitch, cell + pitch + 1], dim=-1)
         index = cells * heads + torch.arange(heads, device=x.device)[:, None]
         corners = self.table.index_select(0, index.flatten())

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from hazehawk_train.gdeim.config import GdeimConfig
 from hazehawk_train.gdeim.network import Gdeim
-from hazehawk_train.gdeim.task import quick
+from hazehawk_train.gdeim.task import large_crops, paper, small_crops
 from hazehawk_train.task import Preset
 
 _NANO = GdeimConfig(
@@ -24,6 +26,12 @@ _NANO = GdeimConfig(
 )
 
 PRESETS = {
-    "gdeim-sf-n": Preset("detect", Gdeim, _NANO, quick),
-    "gdeim-sf-s": Preset("detect", Gdeim, GdeimConfig(), quick),
+    "gdeim-sf-n": Preset(
+        "detect",
+        Gdeim,
+        _NANO,
+        small_crops,
+        {"untaught": partial(small_crops, taught=False), "paper": paper},
+    ),
+    "gdeim-sf-s": Preset("detect", Gdeim, GdeimConfig(), large_crops, {"paper": paper}),
 }

@@ -15,9 +15,11 @@ from hazehawk_train.gdeim.distil import TEACHER, Teacher
 from hazehawk_train.gdeim.matching import Truth
 from hazehawk_train.gdeim.network import Gdeim
 from hazehawk_train.gdeim.objective import detection_losses
-from hazehawk_train.task import mixed_precision
+from hazehawk_train.mosaic import SCALE, Mixing, MosaicSampler
+from hazehawk_train.task import Recipe, mixed_precision
 
 _TEACHER_WEIGHT = 12.0
+_FRAME_PX = 640
 
 
 class GdeimTask(CropTask):
@@ -39,8 +41,10 @@ class GdeimTask(CropTask):
         return losses
 
 
-def quick(train: Dataset, aside: Dataset, device: torch.device, taught: bool = True) -> GdeimTask:
-    """Small crops and few queries, for a model whose queries are `relative`."""
+def small_crops(
+    train: Dataset, aside: Dataset, device: torch.device, taught: bool = True
+) -> GdeimTask:
+    """The quick recipe for a model whose queries are `relative`."""
     if device.type == "cuda":
         task = GdeimTask(train, aside, device, 64, 320)
         task.queries = 150
@@ -51,4 +55,40 @@ def quick(train: Dataset, aside: Dataset, device: torch.device, taught: bool = T
     # The teacher's terms would pass to weights that otherwise owe nothing to VisDrone.
     if taught and train.classes == visdrone.CLASSES:
         task.teacher, task.recipe = Teacher(device), replace(task.recipe, teacher=TEACHER)
+    return task
+
+
+def large_crops(train: Dataset, aside: Dataset, device: torch.device) -> GdeimTask:
+    """The quick recipe for a model that must see every position that it will meet in use."""
+    on_gpu = device.type == "cuda"
+    task = GdeimTask(
+        train, aside, device, 16 if on_gpu else 2, _FRAME_PX, weather=on_gpu, max_objects=300
+    )
+    task.recipe = replace(task.recipe, rate=1e-3, replayable=False)
+    return task
+
+
+def paper(train: Dataset, aside: Dataset, device: torch.device) -> GdeimTask:
+    """The paper's figures, and DEIM's where it gives none: the clip, and when mixing happens."""
+    batch, sides = 8, (_FRAME_PX * SCALE[0], _FRAME_PX * SCALE[1])
+    task = GdeimTask(train, aside, device, batch, _FRAME_PX, sides)
+    mixing = Mixing(mosaic=0.5, mixup=0.1, during=(4 / 132, 64 / 132), turn_deg=5)
+    task.sampler = sampler = MosaicSampler(task.bank, task.dice, batch, _FRAME_PX, mixing)
+    task.recipe = Recipe(
+        batch,
+        samples_per_epoch=len(train.samples),
+        rate=2e-4,
+        decay=0.05,
+        optimiser="adamw",
+        betas=(0.9, 0.98),
+        clip=0.1,
+        accumulate=2,
+        rate_per_process=True,
+        fall="cosine",
+        warmup_epochs=3,
+        epochs=160,
+        blend=2e-4,
+        replayable=False,
+        advance=sampler.advance,
+    )
     return task
