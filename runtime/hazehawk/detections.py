@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 from hazehawk.picture import Floats
 
+# A place on the ground. `radius_m` bounds its error, and `range_m` is from the camera.
+POSITION = np.dtype([(name, np.float64) for name in "lat lon alt_msl_m radius_m range_m".split()])
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Detections:
@@ -19,6 +22,8 @@ class Detections:
     scores: Floats  # (n,)
     class_ids: NDArray[np.intp]  # (n,), indices into `classes`
     classes: tuple[str, ...]
+    track_ids: NDArray[np.int64] | None = None  # (n,) when tracked; 0 until a track is confirmed
+    positions: NDArray[Any] | None = None  # (n,) of POSITION when located; NaN where there is none
 
     @classmethod
     def empty(cls, classes: tuple[str, ...]) -> Detections:
@@ -34,6 +39,7 @@ class Detections:
 
     def __getitem__(self, which: int | slice | NDArray[Any] | list[int]) -> Detections:
         rows = np.atleast_1d(np.arange(len(self))[which])
+        extras = (None if each is None else each[rows] for each in (self.track_ids, self.positions))
         return Detections(
-            self.boxes_xyxy[rows], self.scores[rows], self.class_ids[rows], self.classes
+            self.boxes_xyxy[rows], self.scores[rows], self.class_ids[rows], self.classes, *extras
         )

@@ -14,25 +14,32 @@ _COLOURS = (
 _LABELLED_FROM_PX = 36  # a label would hide a narrower box's neighbours
 
 
+def class_colour(class_id: int) -> tuple[int, int, int]:
+    return _COLOURS[class_id % len(_COLOURS)]
+
+
 def annotated(result: Result, size_wh: Size) -> Pixels:
     """The enhanced frame at `size_wh`, with its boxes and a count per class in their colours."""
     image, found = result.image(size_wh), result.detections
     scale = max(1.0, max(size_wh) / 1280)
     boxes = (found.boxes_xyxy / ((result.width, result.height) * 2) * (size_wh * 2)).round()
     class_ids = found.class_ids.tolist()
-    for box, score, class_id in zip(
-        boxes.astype(int).tolist(), found.scores, class_ids, strict=True
+    numbers = [0] * len(found) if found.track_ids is None else found.track_ids.tolist()
+    for box, score, class_id, number in zip(
+        boxes.astype(int).tolist(), found.scores, class_ids, numbers, strict=True
     ):
-        colour = _COLOURS[class_id % len(_COLOURS)]
+        colour = class_colour(class_id)
         for out in range(round(2 * scale)):  # video keeps colour for every other pixel only
             cv2.rectangle(image, (box[0] - out, box[1] - out), (box[2] + out, box[3] + out), colour)
         if box[2] - box[0] >= _LABELLED_FROM_PX * scale:
-            text = f"{found.classes[class_id]} {score:.2f}"
+            text = f"{found.classes[class_id]} " + (f"#{number}" if number else f"{score:.2f}")
             caption(image, text, (box[0], box[1] - 1), 0.36 * scale, colour)
+        elif number:
+            caption(image, str(number), (box[0], box[1] - 1), 0.3 * scale, colour)
     left = 4
     for class_id in sorted(set(class_ids)):
         text = f"{class_ids.count(class_id)} {found.classes[class_id]}"
-        colour = _COLOURS[class_id % len(_COLOURS)]
+        colour = class_colour(class_id)
         left += caption(image, text, (left, size_wh[1] - 4), 0.5 * scale, colour) + 4
     return image
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -58,6 +59,28 @@ class Frame:
 
 
 @dataclass(frozen=True, slots=True)
+class Geo:
+    """How a frame's detections were placed on the ground, or why they were not."""
+
+    status: str  # "ok", or the reason
+    height_source: str | None = None
+    height_m: float | None = None  # the camera's, above the ground
+    height_error_m: float | None = None
+
+    def reason(self, range_m: float) -> str:
+        """Why a detection at this range has no position."""
+        if self.status != "ok":
+            return self.status
+        return "near_horizon" if math.isinf(range_m) else "outside_calibration"
+
+    def record(self) -> dict[str, Any]:
+        if self.height_m is None:
+            return {"status": self.status}
+        height = {"height_source": self.height_source, "height_m": round(self.height_m, 2)}
+        return {"status": self.status, **height}
+
+
+@dataclass(frozen=True, slots=True)
 class Result:
     frame: int
     source: str
@@ -71,6 +94,7 @@ class Result:
     picture: Picture | None = None  # kept only on request: a list of results stays small
     status: str = "ok"  # or "non_finite": a network gave NaN, and the frame was not seen
     capture_ns: int | None = None
+    geo: Geo | None = None
 
     @classmethod
     def of(
@@ -102,9 +126,6 @@ class Result:
 
     def record(self) -> dict[str, Any]:
         """The frame's JSON record."""
-        found = self.detections
-        boxes = found.boxes_xyxy.astype(float).round(1).tolist()
-        scores = found.scores.astype(float).round(4).tolist()
         return {
             "version": RECORD_VERSION,
             "frame": self.frame,
@@ -116,8 +137,31 @@ class Result:
             "height": self.height,
             "latency_ms": round(self.latency_ms, 2),
             "enhanced": list(self.enhanced),
-            "detections": [
-                {"box": box, "score": score, "label": label}
-                for box, score, label in zip(boxes, scores, found.labels, strict=True)
-            ],
+            **({"geo": self.geo.record()} if self.geo else {}),
+            "detections": self._detection_records(),
         }
+
+    def _detection_records(self) -> list[dict[str, Any]]:
+        found = self.detections
+        boxes = found.boxes_xyxy.astype(float).round(1).tolist()
+        scores = found.scores.astype(float).round(4).tolist()
+        records = [
+            {"box": box, "score": score, "label": label}
+            for box, score, label in zip(boxes, scores, found.labels, strict=True)
+        ]
+        if found.track_ids is not None:
+            for record, number in zip(records, found.track_ids.tolist(), strict=True):
+                record["track"] = number or None
+        if self.geo and found.positions is not None:
+            for record, position in zip(records, found.positions.tolist(), strict=True):
+                lat, lon, alt_msl_m, radius_m, range_m = position
+                if math.isnan(lat):
+                    record.update(position=None, no_position=self.geo.reason(range_m))
+                else:
+                    record["position"] = {
+                        "lat": round(lat, 7),
+                        "lon": round(lon, 7),
+                        "alt_msl_m": round(alt_msl_m, 1),
+                        "radius_m": round(radius_m, 1),
+                    }
+        return records

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
-from collections.abc import Generator, Iterable
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, Literal
@@ -20,6 +24,8 @@ from hazehawk.options import Options
 from hazehawk.picture import Picture, Pixels, carve, check_size
 from hazehawk.plan import Plan
 from hazehawk.sources import Files
+from hazehawk.tone import Smoother
+from hazehawk.tracking import Tracker, thumbnail
 
 Image = NDArray[Any] | Picture
 Source = str | os.PathLike[str] | Files | Iterable[Image | Frame]
@@ -37,6 +43,8 @@ class Pipeline:
         self.classes = plan.selection.classes
         cascade, self.backend, self.precision = open_cascade(plan)
         self._cascade: Cascade | None = cascade
+        self._trackers: weakref.WeakKeyDictionary[Smoother, Tracker] = weakref.WeakKeyDictionary()
+        self._track_numbers = itertools.count(1)
 
     def detect(self, image_bgr: Image) -> Detections:
         """What one still image shows."""
@@ -47,7 +55,8 @@ class Pipeline:
 
     def process(self, frame: Image | Frame) -> Result:
         """The whole result for one frame, as soon as possible. It keeps the borrowed picture."""
-        return self._open().process(_frame(frame, 0, kept=False))
+        frame = _frame(frame, 0, kept=False)
+        return self._tracking(frame)(self._open().process(frame))
 
     def enhance(self, image_bgr: Image) -> Pixels:
         """A copy of one still image, corrected as the detector would see it, at full size."""
@@ -111,12 +120,42 @@ class Pipeline:
             raise InputError("the pipeline is closed")
         return self._cascade
 
+    def _tracking(self, frame: Frame) -> Callable[[Result], Result]:
+        """Take what tracking needs of the borrowed pixels now, and return the rest of its work."""
+        if not (self.options.track and frame.smoother):
+            return lambda result: result
+        tracker = self._trackers.get(frame.smoother)
+        if tracker is None:
+            tracker = self._trackers.setdefault(frame.smoother, Tracker(self._track_numbers))
+        loaded = isinstance(frame.picture, Picture)
+        early = thumbnail(frame.read()) if loaded else None
+
+        def tracked(result: Result) -> Result:
+            if result.status != "ok":
+                return result
+            start_ns, size_wh = time.monotonic_ns(), (result.width, result.height)
+            small = thumbnail(result.picture) if result.picture and not loaded else early
+            found = tracker.update(result.detections, result.time_s, size_wh, small)
+            spent_ms = (frame.note("track", start_ns) - start_ns) / 1e6
+            return replace(result, detections=found, latency_ms=result.latency_ms + spent_ms)
+
+        return tracked
+
     def _results(
         self, frames: Iterable[Frame], files: Files | None, pictures: bool
     ) -> Generator[Result, None, None]:
-        with closing(self._open().stream(frames, owned=files is not None)) as outcomes:
+        pending: deque[Callable[[Result], Result]] = deque()
+
+        def noted() -> Iterator[Frame]:
+            for frame in frames:
+                pending.append(self._tracking(frame))
+                yield frame
+
+        with closing(self._open().stream(noted(), owned=files is not None)) as outcomes:
             for outcome in outcomes:
+                tracked = pending.popleft()
                 if isinstance(outcome, Result):
+                    outcome = tracked(outcome)
                     yield outcome if pictures else replace(outcome, picture=None)
                 elif files:
                     files.note(outcome)
