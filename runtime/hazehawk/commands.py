@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,13 +18,17 @@ from hazehawk.bundle import bundle_files
 from hazehawk.errors import InputError
 from hazehawk.files import OutputGuard
 from hazehawk.frames import Result
+from hazehawk.geo import Replay
+from hazehawk.geo.flags import flag, geo_options, geo_settings, pop_geo_options
+from hazehawk.geo.geojson import geojson_sink
+from hazehawk.geo.tlog import parse_time, read_tlog
 from hazehawk.images import IMAGE_SUFFIXES
 from hazehawk.options import CHOICES, Options
 from hazehawk.picture import Size, check_size
-from hazehawk.pipeline import Pipeline
+from hazehawk.pipeline import Pipeline, Source
 from hazehawk.progress import track
 from hazehawk.sinks import PngFolder, VideoWriter, record_sink
-from hazehawk.sources import VIDEO_SUFFIXES, Files
+from hazehawk.sources import VIDEO_SUFFIXES, Files, is_still
 from hazehawk.stopping import deferred_interrupt
 
 log = logging.getLogger("hazehawk")
@@ -48,6 +53,16 @@ _HELP = {
 }
 
 
+@dataclass(frozen=True, slots=True)
+class _Feed:
+    """What a command reads."""
+
+    frames: Source
+    inputs: list[Path]  # never to be overwritten
+    total: int | None
+    replay: Replay | None = None
+
+
 def frame_size(text: str) -> Size:
     """The type of a WxH option."""
     if not (match := re.fullmatch(r"(\d{1,9})[xX](\d{1,9})", text.strip())):
@@ -63,9 +78,9 @@ def pipeline_options(*names: str) -> Callable[[F], F]:
         for name in reversed(names or tuple(_HELP)):
             metavar, text = _HELP[name]
             kind = click.Choice(CHOICES[name]) if name in CHOICES else None
-            flag, default = f"--{name.replace('_', '-')}", getattr(Options(), name)
+            default = getattr(Options(), name)
             how: dict[str, Any] = {"is_flag": True} if default is False else {"type": kind}
-            command = click.option(flag, default=default, metavar=metavar, help=text, **how)(
+            command = click.option(flag(name), default=default, metavar=metavar, help=text, **how)(
                 command
             )
         return command
@@ -78,12 +93,20 @@ def pipeline_options(*names: str) -> Callable[[F], F]:
 @click.option("--out", type=PATH, metavar="FILE.jsonl", help="Records; standard output by default.")
 @click.option("--video", type=PATH, metavar="FILE.mp4", help="The enhanced frames, with boxes.")
 @pipeline_options()
-def run(source: Path, out: Path | None, video: Path | None, **options: Any) -> None:
+@click.option("--geojson", type=PATH, metavar="FILE", help="A point and a crop for each track.")
+@click.option("--telemetry", type=PATH, metavar="FILE.tlog", help="Locate detections by this log.")
+@click.option("--start-time", metavar="TIME", help="The first frame's, as 2026-07-05T08:30:00Z.")
+@click.option("--system-id", type=click.IntRange(1, 255), default=1, help="The log's vehicle.")
+@geo_options
+def run(
+    source: Path, out: Path | None, video: Path | None, geojson: Path | None, **options: Any
+) -> None:
     """Detect in an image, a video or a folder: one JSON record per frame."""
-    files = Files(source)
+    camera = pop_geo_options(options)
+    feed = _open_feed(source, *map(options.pop, ("telemetry", "start_time", "system_id")), camera)
     out = None if out == Path("-") else out
     models = (options[name] for name in ("model", "dehaze", "illumination"))
-    guard = OutputGuard([*files.files, *(file for model in models for file in bundle_files(model))])
+    guard = OutputGuard([*feed.inputs, *(file for model in models for file in bundle_files(model))])
     if out:
         guard.claim(out, "--out")
         if out.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES:
@@ -93,8 +116,33 @@ def run(source: Path, out: Path | None, video: Path | None, **options: Any) -> N
     if video:
         guard.claim(video, "--video")
         writers.append(sinks.enter_context(VideoWriter(video)).write_result)
+    if geojson:
+        if not feed.replay:
+            raise InputError("--geojson needs positions: give --telemetry")
+        guard.claim(geojson, "--geojson")
+        writers.append(sinks.enter_context(geojson_sink(geojson)))
+        options["track"] = True
     live = bool(out) or not sys.stdout.isatty()
-    _drain(files, options, writers, sinks, pictures=bool(video), live=live)
+    _drain(feed, options, writers, sinks, pictures=bool(video or geojson), live=live)
+
+
+def _open_feed(
+    source: Path, tlog: Path | None, start_time: str | None, system_id: int, camera: dict[str, Any]
+) -> _Feed:
+    files = Files(source)
+    if not tlog:
+        if name := "start_time" if start_time else next(iter(camera), None):
+            raise InputError(f"{flag(name)} is for geolocation, which needs --telemetry")
+        return _Feed(files, files.files, files.frame_count())
+    if len(files) > 1 or is_still(files.files[0]):
+        raise InputError(f"--telemetry goes with one video, which {source} is not")
+    if not start_time:
+        raise InputError("--telemetry needs the video's --start-time, as 2026-07-05T08:30:00Z")
+    settings, start_ns = geo_settings(camera), parse_time(start_time)
+    messages = read_tlog(tlog, system_id, start_ns)
+    replay = Replay(settings, messages, system_id=system_id, start_ns=start_ns)
+    inputs = [*files.files, tlog, *filter(None, [settings.calibration])]
+    return _Feed(files, inputs, files.frame_count(), replay)
 
 
 @click.command()
@@ -109,11 +157,12 @@ def enhance(source: Path, out: Path, **options: Any) -> None:
     def write(result: Result) -> None:
         folder.write(result.image(), result.source, None if result.is_still else result.frame)
 
-    _drain(files, options, [write], ExitStack(), pictures=True, live=True)
+    feed = _Feed(files, files.files, files.frame_count())
+    _drain(feed, options, [write], ExitStack(), pictures=True, live=True)
 
 
 def _drain(
-    files: Files,
+    feed: _Feed,
     options: dict[str, Any],
     writers: list[Callable[[Result], None]],
     sinks: ExitStack,
@@ -122,14 +171,16 @@ def _drain(
     live: bool,
 ) -> None:
     """Hand every result to the writers. Their `sinks` close whole after bad input or Ctrl-C too."""
-    total, count, fault = files.frame_count(), 0, None
+    count, fault = 0, None
     with deferred_interrupt() as stop, sinks, Pipeline(**options) as pipeline:
         started_s = time.monotonic()
-        with closing(pipeline.stream(files, pictures=pictures)) as results:
+        with closing(pipeline.stream(feed.frames, pictures=pictures)) as results:
             try:
-                for result in track(results, "Frames", total, live=live):
+                for result in track(results, "Frames", feed.total, live=live):
                     if not count:
                         log.info("Running %s.", pipeline)
+                    if feed.replay:
+                        result = feed.replay.locate(result)
                     for write in writers:
                         write(result)
                     count += 1
@@ -140,5 +191,7 @@ def _drain(
         if count > 1:
             elapsed_s = time.monotonic() - started_s
             log.info("%d frames in %.1f s, %.0f a second.", count, elapsed_s, count / elapsed_s)
+        if feed.replay:
+            feed.replay.log_summary()
     if fault:
         raise fault

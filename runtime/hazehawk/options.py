@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from hazehawk.checks import check_choice, check_range
 from hazehawk.errors import InputError
 
 SIZE_RANGE = (32, 4096)
@@ -41,19 +41,13 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-        for name, (low, high) in (("size", SIZE_RANGE), ("max_det", MAX_DET_RANGE)):
-            value = getattr(self, name)
-            if not (isinstance(value, numbers.Integral) and low <= int(value) <= high):
-                raise InputError(
-                    f"{name} must be a whole number from {low} to {high}, not {value!r}"
-                )
+            check_choice(name, getattr(self, name), choices)
+        check_range("size", self.size, *SIZE_RANGE, whole=True)
+        check_range("max_det", self.max_det, *MAX_DET_RANGE, whole=True)
+        check_range("conf", self.conf, 0, 1)
         for name in ("tile", "track"):
             if not isinstance(value := getattr(self, name), bool):
                 raise InputError(f"{name} must be true or false, not {value!r}")
-        if not (isinstance(self.conf, numbers.Real) and 0 <= self.conf <= 1):
-            raise InputError(f"conf must be from 0 to 1, not {self.conf!r}")
 
     def wanted(self, known: tuple[str, ...]) -> tuple[str, ...]:
         """The classes to report, out of a model's."""
