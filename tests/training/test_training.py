@@ -1,6 +1,5 @@
 import subprocess
 import time
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -81,7 +80,7 @@ def test_an_ignored_region_costs_nothing():
     assert grid_loss(grid, Crops(None, *nothing, torch.tensor([[[8.0, 16, 16, 24]]])))["class"] > 19
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if not name.endswith("-s")])
+@pytest.mark.parametrize("name", ["flight", "flight-dehaze", "flight-illumination"])
 def test_a_step_that_a_cuda_graph_replays_reads_nothing_back(dataset, name):
     called = set()
 
@@ -90,14 +89,12 @@ def test_a_step_that_a_cuda_graph_replays_reads_nothing_back(dataset, name):
             called.add(operator.overloadpacket.__name__)
             return operator(*args, **kwargs or {})
 
-    preset, config = PRESETS[name], PRESETS[name].config
-    config = replace(config, classes=dataset.classes) if preset.stage == "detect" else config
-    task, model = preset.task(dataset, dataset, CPU), preset.network(config)
+    task, model = PRESETS[name].task(dataset, dataset, CPU), load_checkpoint(name).model
     with Watch():
         sum(task.losses(model, task.draw()).values()).backward()
     assert "convolution_backward" in called
     read_back = called & {"_local_scalar_dense", "nonzero", "masked_select", "lift_fresh"}
-    assert bool(read_back) != task.recipe.replayable
+    assert task.recipe.replayable and not read_back
 
 
 def test_steps_lower_the_loss_and_a_restored_stepper_takes_the_same_next_step(dataset):

@@ -53,7 +53,7 @@ class Run:
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Run:
         """The inverse of `asdict`."""
-        return cls(**fields | {"budget": Budget(**fields["budget"])})
+        return replace(cls(**fields), budget=Budget(**fields["budget"]))
 
     def done(self, samples_per_epoch: int) -> float:
         if self.budget.epochs:

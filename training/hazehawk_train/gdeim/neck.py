@@ -102,7 +102,7 @@ class Asf(Foldable):
 
     def forward(self, local: Tensor, first: Tensor, second: Tensor) -> Tensor:
         stack = torch.cat([local, _enlarge(first, self.factor), _enlarge(second, self.factor)])
-        slices = F.silu(self.mix(stack)).permute(0, 2, 3, 1).unflatten(0, (3, -1))
+        slices = torch.unflatten(F.silu(self.mix(stack)).permute(0, 2, 3, 1), 0, (3, -1))
         return slices.amax(dim=0).permute(0, 3, 1, 2)
 
     def fold(self) -> nn.Module:
