@@ -9,12 +9,11 @@ from hazehawk_data.render import rendered_dataset
 from hazehawk_export.bundles import export_bundle
 from hazehawk_export.graphs import _DetectStage, check_graph
 from hazehawk_train.checkpoint import SHIPPED, load_checkpoint
-from hazehawk_train.models import PRESETS
 from support import ROOT, cli, refused, share_found, write_visdrone
 
 
 def test_the_shipped_checkpoints_export_to_the_shipped_bundle(tmp_path, scene):
-    export_bundle(list(PRESETS), tmp_path)
+    export_bundle(["flight", "flight-dehaze", "flight-illumination"], tmp_path)
     image, fresh, shipped = scene.read().bgr((96, 64)), load_bundle(tmp_path), load_bundle("flight")
     for name in STAGES:
         assert fresh[name].graphs.keys() == shipped[name].graphs.keys()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from hazehawk.errors import InputError
 from hazehawk.files import write_atomic
 from hazehawk_train.models import PRESETS, preset
+from hazehawk_train.settings import restored
 
 VERSION = 1
 SHIPPED = Path(__file__).parent / "checkpoints"
@@ -56,11 +57,7 @@ def load_checkpoint(name_or_path: str) -> Checkpoint:
         raise InputError(f"{path} holds weights that are not finite")
     try:
         kind = preset(about["model"])
-        config: dict[str, Any] = {
-            key: tuple(value) if isinstance(value, list) else value
-            for key, value in about["config"].items()
-        }
-        model = kind.network(replace(kind.config, **config))
+        model = kind.network(restored(kind.config, about["config"]))
         model.load_state_dict(tensors)
         return Checkpoint(about["model"], model.eval(), about["origin"], about["licence"])
     except (KeyError, TypeError, ValueError, RuntimeError):

@@ -5,11 +5,12 @@ from __future__ import annotations
 from functools import partial
 
 from hazehawk.errors import InputError
+from hazehawk_train.cidnet.task import PRESETS as CIDNET_PRESETS
 from hazehawk_train.detect_task import DetectTask
 from hazehawk_train.flight import Detector, DetectorConfig, ToneConfig, ToneNet
 from hazehawk_train.gdeim.presets import PRESETS as GDEIM_PRESETS
-from hazehawk_train.gml.network import GmlConfig, YoloGml
-from hazehawk_train.gml.task import GmlTask
+from hazehawk_train.gml.presets import PRESETS as GML_PRESETS
+from hazehawk_train.lhd.task import PRESETS as LHD_PRESETS
 from hazehawk_train.task import Preset
 from hazehawk_train.tone_task import ToneTask, dehaze_lesson, illumination_lesson
 
@@ -21,9 +22,10 @@ PRESETS = {
     "flight-illumination": Preset(
         "illumination", ToneNet, ToneConfig(pivot=0.0), partial(ToneTask, illumination_lesson)
     ),
+    **CIDNET_PRESETS,
+    **LHD_PRESETS,
     **GDEIM_PRESETS,
-    "yolo-gml-n": Preset("detect", YoloGml, GmlConfig(width=16), GmlTask),
-    "yolo-gml-s": Preset("detect", YoloGml, GmlConfig(width=32), GmlTask),
+    **GML_PRESETS,
 }
 
 

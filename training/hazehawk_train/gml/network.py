@@ -67,13 +67,13 @@ class YoloGml(BoxDetector):
         self.head: nn.Module = (LLSCB if config.llscb else StockHead)(levels, len(config.classes))
 
     def forward(self, images: Tensor) -> Maps:
-        maps: Maps = self.head(self.levels(images))
+        maps: Maps = self.head(self.features(images)[1])
         return maps
 
-    def levels(self, images: Tensor) -> list[Tensor]:
-        """The neck's outputs, at strides 8, 16 and 32."""
-        features, backbone = self.stem(images), []
-        edges = self.edges(features) if self.edges else []
+    def features(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """The backbone's outputs at strides 4 to 32, and the neck's at 8 to 32."""
+        features = self.stem(images)
+        backbone, edges = [features], self.edges(features) if self.edges else []
         for level, stage in enumerate(self.stages):
             features = stage(features)
             if self.backbone_fusions:
@@ -81,13 +81,13 @@ class YoloGml(BoxDetector):
             backbone.append(features)
 
         top = self.context(features)
-        middle = self.up16(torch.cat([F.interpolate(top, scale_factor=2.0), backbone[1]], dim=1))
-        at8 = self.up8(torch.cat([F.interpolate(middle, scale_factor=2.0), backbone[0]], dim=1))
+        middle = self.up16(torch.cat([F.interpolate(top, scale_factor=2.0), backbone[2]], dim=1))
+        at8 = self.up8(torch.cat([F.interpolate(middle, scale_factor=2.0), backbone[1]], dim=1))
         at16 = self.down16(torch.cat([self.to16(at8), middle], dim=1))
         levels = [at8, at16, self.down32(torch.cat([self.to32(at16), top], dim=1))]
         for level, fuse in enumerate(self.neck_fusions):
             levels[level] = fuse(edges[level], levels[level])
-        return levels
+        return backbone, levels
 
     def boxes(self, images: Tensor) -> Tensor:
         cells = Cells.of(self(images))
