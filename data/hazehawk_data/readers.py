@@ -31,17 +31,14 @@ def open_dataset(path: Path, *, evaluating: bool = False) -> Dataset:
             f"{root} is not a dataset: expected images with VisDrone, COCO, YOLO, Pascal VOC or"
             " SODA-A labels, .shard files or, for eval, pairs in hazy/ and clear/ or low/ and high/"
         )
-    if len(splits) == 1 and asked not in splits and (asked or "" in splits):
-        dataset = _whole_or_part(root, next(iter(splits.values()))(), asked)
+    first = next(iter(splits))
+    is_undivided = len(splits) == 1 and role(first) not in _FOR_EVALUATION
+    if is_undivided and role(asked) in ("train", "val"):
+        dataset = splits[first]().hold_out()[role(asked) == "val"]
     else:
-        roles = _FOR_EVALUATION if evaluating else _FOR_TRAINING
-        name = asked if asked in splits else _choose(splits, (role(asked),) if asked else roles)
-        if name is None and (asked or len(splits) > 1):
-            problem = f"has no split {asked!r}" if asked else "has several splits"
-            raise InputError(f"{root} {problem}; give {root}:NAME with one of {', '.join(splits)}")
-        name = name or next(iter(splits))
+        name = _meant(root, splits, asked, evaluating)
         dataset = replace(splits[name](), part=name)
-        if role(name) in _FOR_TRAINING and asked != "trainval":
+        if role(name) in _FOR_TRAINING and role(asked) != "trainval":
             dataset = _without_evaluated(dataset, splits)
     if not dataset.samples:
         raise InputError(f"{path} has no labelled images")
@@ -73,12 +70,16 @@ def open_pairs(path: Path) -> list[tuple[Path, Path]]:
     return []
 
 
-def _whole_or_part(root: Path, dataset: Dataset, asked: str) -> Dataset:
-    if not asked:
-        return dataset
-    if role(asked) not in ("train", "val"):
-        raise InputError(f"{root} has no split {asked!r}; :train and :val divide it")
-    return dataset.hold_out()[role(asked) == "val"]
+def _meant(root: Path, splits: Splits, asked: str, evaluating: bool) -> str:
+    if asked in splits or (len(splits) == 1 and not asked):
+        return asked or next(iter(splits))
+    use = role(asked) if asked else "val" if evaluating else "train"
+    roles = {"train": _FOR_TRAINING, "val": ("val",) if asked else _FOR_EVALUATION}
+    if name := _choose(splits, roles.get(use, (use,))):
+        return name
+    problem = f"has no split {asked!r}" if asked else "has several splits"
+    names = ", ".join(splits) or "train, val"
+    raise InputError(f"{root} {problem}; give {root}:NAME with one of {names}")
 
 
 def _choose(splits: Splits, roles: tuple[str, ...]) -> str | None:
