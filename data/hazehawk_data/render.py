@@ -17,6 +17,7 @@ from hazehawk_data.dataset import IGNORED, Dataset, Sample
 from hazehawk_data.visdrone import CLASSES
 
 TRAINING_SEED = 1_000_000  # towns from here up are trained on; demos and tests stay below
+VELOCITY_M_S, TURN_RATE = (3.5, 0.6), 0.02  # east and south; radians a second
 
 Points = NDArray[np.float64]
 _VEHICLES_M = {"car": (4.4, 1.85), "van": (5.2, 2.05), "truck": (7.6, 2.45), "bus": (11.0, 2.55)}
@@ -43,26 +44,34 @@ class Flight:
 
     def __init__(self, seed: int = 0, size_wh: Size = (1280, 720), view_m: float = 85) -> None:
         rng = np.random.default_rng(seed)
-        self.size_wh = size_wh
+        self.size_wh, self.view_m = size_wh, view_m
         self._px_per_m = max(size_wh) / view_m
         self._ground = town.paint_town(rng)
         self._start_m, self._yaw = rng.uniform(-8, 8, 2), rng.uniform(0, 2 * math.pi)
         self._actors = _populate(rng)
 
+    def pose(self, time_s: float) -> tuple[Points, float]:
+        """The camera's metres east and south, and the heading of its picture's top, in radians."""
+        return self._start_m + np.array(VELOCITY_M_S) * time_s, self._yaw + TURN_RATE * time_s
+
     def frame(self, time_s: float) -> Sample:
-        yaw = self._yaw + 0.02 * time_s
+        return self.frame_and_places(time_s)[0]
+
+    def frame_and_places(self, time_s: float) -> tuple[Sample, Points]:
+        """With where each box's object stands, in metres east and south."""
+        camera_m, yaw = self.pose(time_s)
         cos, sin = math.cos(yaw), math.sin(yaw)
         to_px = np.array([[cos, sin], [-sin, cos]]) * self._px_per_m
-        camera_m = self._start_m + np.array([3.5, 0.6]) * time_s
         centre = np.array(self.size_wh) / 2
         affine = np.column_stack([to_px / town.PX_PER_M, centre - to_px @ camera_m])
         image = cast(
             Pixels, cv2.warpAffine(self._ground, affine, self.size_wh, borderMode=cv2.BORDER_WRAP)
         )
-        rows = []
+        rows, places_m = [], []
         for actor in self._actors:
             offset_m = actor.start_m + actor.heading * actor.speed_m_s * time_s - camera_m
-            at = centre + to_px @ ((offset_m + town.TOWN_M / 2) % town.TOWN_M - town.TOWN_M / 2)
+            offset_m = (offset_m + town.TOWN_M / 2) % town.TOWN_M - town.TOWN_M / 2
+            at = centre + to_px @ offset_m
             if (abs(at - centre) > centre + 7 * self._px_per_m).any():
                 continue
             draw = _walker if actor.label == "pedestrian" else _vehicle
@@ -72,9 +81,11 @@ class Flight:
             share = np.prod(seen[1] - seen[0]) / np.prod(whole[1] - whole[0])
             if share > 0:
                 rows.append([*seen.flat, CLASSES.index(actor.label) if share > 0.5 else IGNORED])
+                places_m.append(camera_m + offset_m)
         table = np.array(rows, np.float32).reshape(-1, 5)
         picture = Picture.from_array(cv2.GaussianBlur(image, (3, 3), 0.5))
-        return Sample(f"rendered_{time_s:.3f}", picture, table[:, :4], table[:, 4].astype(np.intp))
+        name, class_ids = f"rendered_{time_s:.3f}", table[:, 4].astype(np.intp)
+        return Sample(name, picture, table[:, :4], class_ids), np.reshape(places_m, (-1, 2))
 
 
 def rendered_dataset(count: int, seed: int = 0, size_wh: Size = (960, 540)) -> Dataset:
