@@ -31,7 +31,8 @@ def is_coco(path: Path) -> bool:
     if path.name.startswith(_OTHER_TASKS):
         return False
     content = read_bytes(path).replace(b"\0", b"")  # UTF-16 is then refused by name
-    return all(key in content for key in (b'"images"', b'"annotations"'))
+    is_cut_short = not content.rstrip().endswith((b"}", b"]"))  # and so refused by name too
+    return is_cut_short or all(key in content for key in (b'"images"', b'"annotations"'))
 
 
 def split_name(path: Path) -> str:
@@ -47,7 +48,9 @@ def read_coco(path: Path) -> Dataset:
     used: set[str] = set()
 
     def category(entry: dict[str, Any]) -> None:
-        name = str(entry["name"]).strip()
+        name = " ".join(str(entry["name"]).split())
+        if entry["name"] is None or not name:
+            raise ValueError("this category has no name")
         if categories.setdefault(_key(entry["id"]), entry | {"name": name})["name"] != name:
             raise ValueError(f"an earlier category has the id {entry['id']!r:.40} too")
 

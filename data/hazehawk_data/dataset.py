@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 import zipfile
 import zlib
 from collections import Counter
@@ -24,7 +25,7 @@ _RUNS = 15  # `hold_out` takes every fifth
 
 def class_key(name: str) -> str:
     """Equal for two spellings of one class: `Storage_Tank` and `storage-tank`."""
-    return re.sub(r"[\s_'\u2019-]", "", name.casefold())
+    return re.sub(r"[\s_'\u2019-]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 @dataclass(frozen=True, slots=True, eq=False)

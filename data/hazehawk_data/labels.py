@@ -95,12 +95,12 @@ def read_text(path: Path) -> str:
 
 
 def parse_lines(path: Path, parse: Callable[[str], T]) -> list[T]:
-    """`parse` of each line that is no comment, less its trailing separators."""
+    """`parse` of each line that is not blank, less its trailing separators."""
     rows = []
     for number, line in enumerate(read_text(path).splitlines(), 1):
         line = line.strip().rstrip(",; \t")
         try:
-            rows += [parse(line)] if line and not line.startswith("#") else []
+            rows += [parse(line)] if line else []
         except ValueError as error:
             raise InputError(f"{path}, line {number}: {error}; found {line[:60]!r}") from None
     return rows

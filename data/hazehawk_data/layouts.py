@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path, PureWindowsPath
@@ -21,6 +22,7 @@ Reader = Callable[[Mapping[Path, Path]], Dataset]  # from each image's label fil
 _LABEL_FOLDERS = ("annotations", "labels", "annotations_xml", "xmls", "xml")
 _LABEL_SUFFIXES = (".xml", ".txt", ".json")
 _MAX_DEPTH = 2
+_YOLO_LINE = re.compile(r"\d+(\s+-?[01](\.\d*)?(e-\d+)?){4,}")  # some keep these in `annotations`
 
 
 def find_splits(path: Path) -> Splits:
@@ -134,14 +136,9 @@ def _reader(suffix: str, labels: Path, files: list[Path]) -> Reader:
         return read_voc if suffix == ".xml" else read_soda
     if "annotations" not in (labels.name.lower(), labels.parent.name.lower()):
         return yolo.read_yolo
-    # Some keep YOLO's files under that name too. Only theirs have spaces and no other separator.
-    rows = (
-        row
-        for path in files[:50]
-        if path.name not in yolo.NAME_FILES
-        for row in parse_lines(path, str)
-    )
-    return read_visdrone if set(next(rows, ",")) & set(",;\t") else yolo.read_yolo
+    labelled = (path for path in files[:50] if path.name not in yolo.NAME_FILES)
+    first = next((line for path in labelled for line in parse_lines(path, str)), "")
+    return yolo.read_yolo if _YOLO_LINE.fullmatch(first) else read_visdrone
 
 
 def _lists(root: Path) -> list[Path]:

@@ -10,8 +10,11 @@ from pathlib import Path
 from hazehawk.errors import InputError, attempt
 from hazehawk.sources import images_by_stem
 from hazehawk_data.dataset import Dataset
+from hazehawk_data.labels import files_in
 from hazehawk_data.layouts import find_splits
+from hazehawk_data.shards import SUFFIX
 from hazehawk_data.splits import Splits, role
+from hazehawk_data.yolo import YAML_SUFFIXES
 
 log = logging.getLogger("hazehawk")
 
@@ -57,6 +60,15 @@ def split_path(path: Path) -> tuple[Path, str]:
     if not os.path.exists(root):
         raise InputError(f"{path} does not exist")
     return Path(root), name
+
+
+def needs_reading(path: Path) -> bool:
+    """Whether `path` is a dataset whose training images are not simply those of one folder."""
+    root, asked = split_path(path)
+    if asked or not root.is_dir():
+        return bool(asked) or root.suffix.lower() in (".json", *YAML_SUFFIXES, SUFFIX)
+    is_plain = any(files_in(folder) for folder in (root, root / "images") if folder.is_dir())
+    return len(find_splits(root)) > is_plain
 
 
 def open_pairs(path: Path) -> list[tuple[Path, Path]]:

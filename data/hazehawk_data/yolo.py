@@ -165,7 +165,7 @@ def _read_names(path: Path) -> list[str]:
 
 
 def _mentions_names(path: Path) -> bool:
-    return bool(re.search(rb"(?m)(^|[{,])\W*names\W*:", read_bytes(path).replace(b"\0", b"")))
+    return bool(re.search(rb"(^|[{,\r\n])\W*names\W*:", read_bytes(path).replace(b"\0", b"")))
 
 
 def _resolve(written: str, roots: Sequence[Path], source: Path) -> Path:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from hazehawk import InputError
 from hazehawk_data.dataset import IGNORED
-from hazehawk_data.readers import open_dataset
+from hazehawk_data.readers import needs_reading, open_dataset
 from support import DATA, needs_data
 
 EXPECTED = [("car", [20, 10, 60, 30]), ("bus", [100, 50, 200, 100])]  # in 200x100 pixels
@@ -120,6 +120,9 @@ def test_an_empty_file_is_an_image_of_nothing(tmp_path, kind):
 @pytest.mark.parametrize(
     ("kind", "text", "message"),
     [
+        ("visdrone", "Flight 7\n" + VISDRONE, "a.txt, line 1: expected x,y"),
+        ("visdrone", VISDRONE + "#N/A,1,2,3,1,4,0,0", "a.txt, line 3: expected x,y"),
+        ("coco", "", "labels.json, line 1"),
         ("yolo", YOLO + "2 0.5 0.5 0.1 0.1", "a.txt, line 3: class 2"),
         ("yolo", YOLO + "0 40 20 40 20", "a.txt, line 3: expected fractions"),
         ("yolo", YOLO + "0 0.5 0.5 0.1", "a.txt, line 3: expected class"),
@@ -309,6 +312,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_root_gives_training_and_evaluation_their_own_images(tmp_path, layout):
     root = write(tmp_path / "set", LAYOUTS[layout])
+    assert needs_reading(root)
     for dataset, name in (
         (open_dataset(root), "t"),
         (open_dataset(root, evaluating=True), "v"),
@@ -387,3 +391,4 @@ def test_a_lone_training_split_is_divided_too(tmp_path):
     write(tmp_path / "set", files)
     sizes = [len(open_dataset(tmp_path / f"set{n}").samples) for n in ("", ":train", ":val")]
     assert sizes == [5, 4, 1]
+    assert not needs_reading(tmp_path / "set/train")
