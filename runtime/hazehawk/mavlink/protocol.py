@@ -107,7 +107,7 @@ class Camera:
             yield mavlink.MAVLink_statustext_message(mavlink.MAV_SEVERITY_WARNING, text)
 
     def answer(self, m: Message, now_s: float) -> list[Message]:
-        """A broadcast is answered only if it is accepted: a refusal could pass for the vehicle's."""
+        """A broadcast is never refused, since that could pass for the vehicle's answer."""
         settings = self._settings
         if (
             m.get_type() not in ("COMMAND_LONG", "COMMAND_INT")
@@ -184,7 +184,8 @@ class Camera:
         return {
             _INFORMATION: partial(self._information, boot_ms),
             _SETTINGS: partial(
-                mavlink.MAVLink_camera_settings_message, boot_ms, mavlink.CAMERA_MODE_VIDEO, nan, nan
+                mavlink.MAVLink_camera_settings_message, boot_ms,
+                mavlink.CAMERA_MODE_VIDEO, nan, nan,
             ),
             _STORAGE: partial(
                 mavlink.MAVLink_storage_information_message,
