@@ -25,6 +25,9 @@ WRITES = {
     "prepare": [3],
     "threshold": [2],
     "select_boxes": [3, 4],
+    "prepare_rows": [3],
+    "threshold_rows": [2],
+    "select_rows": [3, 4],
 }
 
 
@@ -117,7 +120,7 @@ class SimulatedGpu:
         pointers = [memory.pointer if memory else 0 for memory in arguments]
         reads, writes = [p for p in pointers if p], [pointers[i] for i in WRITES[kernel]]
         job = getattr(self.block(pointers[0]), "job", None)
-        if kernel in ("thumbnail", "prepare"):
+        if kernel in ("thumbnail", "prepare", "prepare_rows"):
             reads += job[0:15:5]
         if kernel == "compose" and job[-2]:
             writes.append(job[-2])
@@ -166,7 +169,7 @@ class SimulatedGpu:
 
 
 def on_host(device, tensor):
-    return device.block(tensor.memory.pointer).array.view(np.float16).reshape(tensor.shape)
+    return device.block(tensor.memory.pointer).array.view(tensor.dtype).reshape(tensor.shape)
 
 
 def enqueue_graph(device, runner, image, output, stream):
@@ -180,10 +183,16 @@ class SimulatedBackend:
     def __init__(self, device, input_sizes=()):
         self.device, self.input_sizes, self.runners = device, input_sizes, {}
 
-    def bind(self, stage, image, output, stream):
+    def runner(self, stage):
         if stage.name not in self.runners:
             self.runners[stage.name] = OnnxRuntimeRunner(stage.graph("fp16").read(), (0, 0), 1)
-        return lambda: enqueue_graph(self.device, self.runners[stage.name], image, output, stream)
+        return self.runners[stage.name]
+
+    def output_shape(self, stage, input_wh):
+        return 1, *self.runner(stage)(np.zeros((*input_wh[::-1], 3), np.uint8)).shape
+
+    def bind(self, stage, image, output, stream):
+        return lambda: enqueue_graph(self.device, self.runner(stage), image, output, stream)
 
     def capture(self, stream, work):
         return work

@@ -38,6 +38,8 @@ Target = Literal["rtx4090", "this"]
 
 def gpu_graph(stage: Stage, precision: str) -> onnx.ModelProto:
     """The graph that TensorRT is given, at any input size."""
+    if "fp16" not in stage.graphs:
+        raise InputError(f"the {stage.name} graph has no FP16 form, so it runs on a CPU only")
     model = load_graph(stage.graphs["fp32"].read())
     if precision == "fp16":
         return to_half(model)
@@ -60,7 +62,8 @@ def build_engines(
     where, runs_here = _platform(target)
     stages = plan.stages
     if calibration:
-        ranges = calibrate(plan, calibration)
+        dense = replace(plan.detector, graphs={"fp32": plan.detector.graphs["fp32"]})
+        ranges = calibrate(replace(plan, detector=dense), calibration)
         stages = tuple(replace(stage, ranges=ranges[stage.name]) for stage in stages)
     inputs = sorted({plan.input_wh(plan.content_wh(frame)) for frame in frames_wh})
     wanted = []

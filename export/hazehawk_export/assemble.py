@@ -1,6 +1,6 @@
 """From FP32 graphs to a bundle, without PyTorch.
 
-`export_bundle` and `import_onnx` each make their stages' graphs, and should then call `assemble`:
+`export_bundle` and `import_onnx` each make their stages' graphs and then call `assemble`:
 filling in, calibration and the precisions are written here only.
 """
 
@@ -12,7 +12,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hazehawk.bundle import STAGES, Precision, Stage, load_bundle, write_bundle
+from onnx.checker import ValidationError
+from onnx.shape_inference import InferenceError
+
+from hazehawk.backends import first_line
+from hazehawk.bundle import SPARSE, STAGES, Stage, load_bundle, write_bundle
 from hazehawk.errors import InputError
 from hazehawk.files import require_unused
 from hazehawk.options import Options
@@ -31,8 +35,16 @@ def check_paths(out: Path, calibration: Path | None) -> None:
         raise InputError(f"{calibration} does not exist")
 
 
-def assemble(given: Sequence[tuple[Stage, bytes]], out: Path, calibration: Path | None) -> None:
-    """Write a bundle of these stages with their FP32 graphs, and `flight`'s for those not given."""
+def assemble(
+    given: Sequence[tuple[Stage, bytes]],
+    out: Path,
+    calibration: Path | None,
+    sparse: bytes | None = None,
+) -> None:
+    """Write a bundle of these stages with their FP32 graphs, and `flight`'s for those not given.
+
+    `sparse` is the detector's sparse graph, if it has one.
+    """
     stages = {stage.name: (stage, graph) for stage, graph in given}
     for name in set(STAGES) - stages.keys():
         shipped = load_bundle("flight")[name]
@@ -44,14 +56,26 @@ def assemble(given: Sequence[tuple[Stage, bytes]], out: Path, calibration: Path 
             write_bundle(Path(scratch), [(stage, {"fp32": graph}) for stage, graph in ordered])
             ranges = calibrate(Plan.of(Options(scratch)), calibration)
         ordered = [(replace(stage, ranges=ranges[stage.name]), graph) for stage, graph in ordered]
-    write_bundle(out, [(stage, _precisions(stage, graph)) for stage, graph in ordered])
-    if not ordered[-1][0].ranges:
+    finished = [(stage, _precisions(stage, graph)) for stage, graph in ordered]
+    detector, graphs = finished[-1]
+    if sparse:
+        graphs |= {name + SPARSE: graph for name, graph in _for_cpu(detector, sparse).items()}
+    write_bundle(out, finished)
+    if not detector.ranges:
         log.info("Without --calibrate the bundle has no INT8 graph, which is faster on a CPU.")
 
 
-def _precisions(stage: Stage, graph: bytes) -> dict[Precision, bytes]:
-    model = load_graph(graph)
-    graphs: dict[Precision, bytes] = {"fp32": graph, "fp16": to_half(model).SerializeToString()}
+def _precisions(stage: Stage, graph: bytes) -> dict[str, bytes]:
+    graphs = _for_cpu(stage, graph)
+    try:
+        graphs["fp16"] = to_half(load_graph(graph)).SerializeToString()
+    except (ValidationError, InferenceError) as error:
+        log.warning("The bundle has no FP16 graph, and runs on a CPU only: %s", first_line(error))
+    return graphs
+
+
+def _for_cpu(stage: Stage, graph: bytes) -> dict[str, bytes]:
+    graphs = {"fp32": graph}
     if stage.name == "detect" and stage.ranges:
-        graphs["int8"] = quantise_for_cpu(model, stage.ranges).SerializeToString()
+        graphs["int8"] = quantise_for_cpu(load_graph(graph), stage.ranges).SerializeToString()
     return graphs

@@ -51,7 +51,7 @@ def export(sources: tuple[str, ...], out: Path, calibrate: Path | None, **about:
             raise InputError(f"--{flag} is for importing an ONNX file")
         if pickle := next((s for s in sources if s.lower().endswith((".pt", ".pth"))), None):
             raise InputError(
-                f"{pickle} is not a hazehawk checkpoint; export it to ONNX with its own library, and give that file"
+                f"{pickle} is not a hazehawk checkpoint; export it to ONNX, and give that file"
             )
         import torch  # noqa: F401  # first, so that the extra named if it is missing is the whole one
 

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -23,6 +23,7 @@ Precision = Literal["fp32", "fp16", "int8"]
 ENHANCERS: tuple[StageName, ...] = ("dehaze", "illumination")
 STAGES: tuple[StageName, ...] = (*ENHANCERS, "detect")
 
+SPARSE = "-sparse"  # a CPU graph that skips the boxes whose scores do not pass
 NEVER_PADDED = ("stretch", "unpadded")
 RESIZES = ("letterbox", "centred", *NEVER_PADDED)
 FILTERS = ("area", "linear", "antialiased")
@@ -78,7 +79,7 @@ class Stage:
     licence: str
     classes: tuple[str, ...] = ()
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # calibrated, by tensor
-    graphs: Mapping[Precision, Graph] = field(default_factory=dict)
+    graphs: Mapping[str, Graph] = field(default_factory=dict)  # by precision, perhaps + SPARSE
 
     def graph(self, precision: Precision) -> Graph:
         if precision not in self.graphs:
@@ -120,7 +121,7 @@ def bundle_files(name_or_path: str | None) -> list[Path]:
     return list(folder.iterdir()) if name_or_path and (folder / "manifest.json").is_file() else []
 
 
-def write_bundle(folder: Path, stages: list[tuple[Stage, dict[Precision, bytes]]]) -> None:
+def write_bundle(folder: Path, stages: Sequence[tuple[Stage, Mapping[Any, bytes]]]) -> None:
     """Write each stage with its serialised graphs into a new folder."""
     require_unused(folder)
     manifest: dict[str, Any] = {"version": VERSION, "classes": [], "stages": {}}
@@ -196,7 +197,7 @@ def _is_boxes(c: Contract) -> bool:
 
 def _stage(name: StageName, entry: dict[str, Any], classes: tuple[str, ...], folder: Path) -> Stage:
     contract = _contract(name, entry)
-    graphs: dict[Any, Graph] = {}
+    graphs = {}
     for precision in dict.fromkeys(["fp32", *entry["graphs"]]):
         graph = entry["graphs"][precision]
         if Path(graph["file"]).name != graph["file"]:

@@ -12,12 +12,13 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import lru_cache, partial
+from typing import cast
 
 import numpy as np
 
-from hazehawk.backends import OpenRunner, Runner
+from hazehawk.backends import OpenRunner, Runner, SparseRunner
 from hazehawk.boxes import decode
-from hazehawk.bundle import Precision
+from hazehawk.bundle import SPARSE, Precision
 from hazehawk.errors import InputError, attempt
 from hazehawk.frames import Frame, Result
 from hazehawk.overlap import Shelf, read_ahead, usable_cores
@@ -26,6 +27,7 @@ from hazehawk.plan import Plan
 from hazehawk.tone import IDENTITY, PAD_LEVEL, THUMBNAIL_WH, ByteTone, Correction, Tone, gate_weight
 
 _SHAPES_KEPT = 4
+_SPARSE_FROM_LOGIT = -2.5  # a score of 0.08; below it so many boxes pass that dense is faster
 _UNTOUCHED = Correction(IDENTITY, {})
 
 
@@ -41,7 +43,10 @@ class CpuCascade:
     def __init__(self, plan: Plan, open_runner: OpenRunner, precision: Precision) -> None:
         self._plan, self._open_runner = plan, open_runner
         self._cores = usable_cores()
-        self._detector = plan.detector.graph(precision).read()
+        self._min_logit = float(plan.selection.min_logits.min())
+        sparse = plan.detector.graphs.get(precision + SPARSE)
+        self._sparse = sparse if self._min_logit >= _SPARSE_FROM_LOGIT else None
+        self._detector = (self._sparse or plan.detector.graph(precision)).read()
         # The enhancers are too small for INT8 to save time on a CPU, so bundles hold none for it.
         self._enhancers = {
             stage.name: open_runner(
@@ -118,7 +123,10 @@ class CpuCascade:
         slot.canvas[top + height :] = slot.canvas[:, left + width :] = PAD_LEVEL
         slot.canvas[:top] = slot.canvas[:, :left] = PAD_LEVEL
         clock_ns = frame.note("correct", clock_ns)
-        output = slot.runner(slot.canvas)
+        if self._sparse:
+            output = cast(SparseRunner, slot.runner)(slot.canvas, self._min_logit)
+        else:
+            output = slot.runner(slot.canvas)
         clock_ns = frame.note("detect", clock_ns)
         finite = correction.finite and bool(np.isfinite(output).all())
         found = decode(

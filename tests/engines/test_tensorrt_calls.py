@@ -6,10 +6,12 @@ The stand-in runs the ONNX graph it was given. It proves our own logic, and noth
 import re
 from types import SimpleNamespace
 
+import cv2
 import numpy as np
 import onnx
 import pytest
 
+from foreign_models import SPOT_BOX, imported_spotter, spot_frame
 from hazehawk import Options, Pipeline, SetupError, cascades
 from hazehawk.backends import tensorrt as backend
 from hazehawk.backends.onnxruntime import OnnxRuntimeRunner
@@ -67,6 +69,10 @@ def stand_in(device, spoil):
             v.name: [d.dim_value for d in v.type.tensor_type.shape.dim]
             for v in (*graph.input, *graph.output)
         }
+        types = {
+            v.name: onnx.helper.tensor_dtype_to_np_dtype(v.type.tensor_type.elem_type)
+            for v in (*graph.input, *graph.output)
+        }
         runner = OnnxRuntimeRunner(plan, (0, 0), 1)
 
         def context():
@@ -74,7 +80,7 @@ def stand_in(device, spoil):
 
             def run():
                 image, output = (
-                    device.block(at[n]).array.view(np.float16).reshape(s) for n, s in shapes.items()
+                    device.block(at[n]).array.view(types[n]).reshape(s) for n, s in shapes.items()
                 )
                 output[0] = spoil(runner(image[0]))
 
@@ -91,7 +97,8 @@ def stand_in(device, spoil):
         return Like(
             real.ICudaEngine, num_io_tensors=2, get_tensor_name=list(shapes).__getitem__,
             get_tensor_mode=modes.get, get_tensor_shape=shapes.get,
-            get_tensor_dtype=lambda _: real.float16, create_execution_context=context,
+            get_tensor_dtype=lambda name: getattr(real, types[name].name),
+            create_execution_context=context,
         )  # fmt: skip
 
     parsed = []
@@ -119,7 +126,7 @@ def stand_in(device, spoil):
 
 @pytest.fixture
 def jetson(monkeypatch, host_kernels):
-    def install(spoil=lambda output: output):
+    def install(spoil=lambda output: output, model="flight", reference=None):
         device = SimulatedGpu(host_kernels, integrated=True)
         device.name, device.capability = "Orin", 87
         library = stand_in(device, spoil)
@@ -129,7 +136,9 @@ def jetson(monkeypatch, host_kernels):
         monkeypatch.setattr(
             build, "importlib", SimpleNamespace(util=SimpleNamespace(find_spec=lambda _: None))
         )
-        return build.build_engines(Options(precision="fp16"), "this", [(1280, 720)])
+        return build.build_engines(
+            Options(model, precision="fp16"), "this", [(1280, 720)], reference=reference
+        )
 
     return install
 
@@ -149,6 +158,18 @@ def test_verified_engines_are_installed_and_run(jetson, scene):
     )
     assert next(EngineStore().folder.glob("timing-*")).read_bytes() == b"timings"
     assert share_found(Pipeline(backend="tensorrt").detect(scene.read()), scene) > 0.8
+
+
+@pytest.mark.parametrize("layout", ["anchors", "softmax"])
+def test_an_imported_detectors_engines_are_verified_and_run(jetson, tmp_path, layout):
+    bundle = imported_spotter(tmp_path, layout)
+    for index in range(10):
+        cv2.imwrite(str(tmp_path / f"{index}.png"), spot_frame())
+    jetson(model=bundle, reference=tmp_path)
+    pipeline = Pipeline(bundle, backend="tensorrt", enhance="off")
+    assert pipeline.detect(spot_frame()).boxes_xyxy == pytest.approx(SPOT_BOX, abs=3)
+    taller = np.pad(spot_frame(), ((0, 60), (0, 0), (0, 0)), "edge")
+    assert pipeline.detect(taller).boxes_xyxy == pytest.approx(SPOT_BOX, abs=3)
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,15 @@
 import ctypes
 import shutil
 import subprocess
+from dataclasses import replace
 
 import cv2
 import numpy as np
 import pytest
 
 from hazehawk import Options, Picture
-from hazehawk.boxes import decode_grid
+from hazehawk.boxes import decode, decode_grid
+from hazehawk.bundle import FILTERS, boxes_contract
 from hazehawk.cuda import layout
 from hazehawk.picture import fit, resize, yuv_to_bgr
 from hazehawk.plan import Plan
@@ -36,12 +38,13 @@ def rules(plan, input_wh):
 
 def test_python_and_the_kernels_agree_on_struct_sizes(host_kernels):
     plan = Plan.of(Options())
-    assert list((ctypes.c_int * 5).in_dll(host_kernels, "struct_sizes")) == [
+    assert list((ctypes.c_int * 6).in_dll(host_kernels, "struct_sizes")) == [
         layout.JOB.size,
         len(layout.rules(plan, (32, 32))) - 4 * len(plan.selection.classes),
         layout.CORRECTION.itemsize,
         layout.report(0).itemsize,
         layout.scratch_bytes(0),
+        len(layout.box_rules(plan, 0)),
     ]
 
 
@@ -114,6 +117,68 @@ def test_a_nan_anywhere_in_the_output_is_reported(host_kernels):
     grid = np.full(layout.grid_shape(plan, (32, 32)), -9, np.float16)
     grid.flat[-1] = np.nan
     assert select(host_kernels, plan, grid, (32, 32), (32, 32))["non_finite"]
+
+
+def boxes_plan(contract, **options):
+    plan = Plan.of(Options(**options))
+    return replace(plan, detector=replace(plan.detector, contract=contract))
+
+
+def box_rules(plan, rows):
+    return np.frombuffer(layout.box_rules(plan, rows), np.uint8)
+
+
+@pytest.mark.parametrize("size_wh", [(848, 480), (45, 70), (1, 1)], ids=str)
+@pytest.mark.parametrize("resize_rule", ["centred", "stretch"])
+@pytest.mark.parametrize("name", FILTERS)
+def test_each_filter_and_place_matches_the_cpu(host_kernels, size_wh, resize_rule, name):
+    plan = boxes_plan(boxes_contract(64, None, resize=resize_rule, filter=name), size=150)
+    noise = np.random.default_rng(0).integers(0, 256, (*size_wh[::-1], 3), np.uint8)
+    nv12 = Picture.from_planes(noise[..., 0], noise[::2, ::2, 1:] // 4 + 96)
+    for picture in (Picture.from_array(noise), nv12):
+        content_wh = plan.content_wh(size_wh)
+        input_wh = plan.input_wh(content_wh)
+        (left, top), (width, height) = np.subtract(input_wh, content_wh) // 2, content_wh
+        expected = np.full((*input_wh[::-1], 3), PAD_LEVEL)
+        expected[top : top + height, left : left + width] = plan.scaled(picture) // 2
+        report = np.zeros(1, layout.report(1))
+        report["correction"] = (0.5, -0.25, (1, 0), 0)
+        out = np.full(expected.shape, np.nan, np.float16)
+        given = job(picture, content_wh), rules(plan, input_wh), report, out, box_rules(plan, 0)
+        call(host_kernels.prepare_rows, *given)
+        assert np.abs(out - expected).mean() < 0.4
+
+
+def select_rows(kernels, plan, rows, input_wh, content_wh):
+    report = np.zeros(1, layout.report(plan.selection.max_det))
+    scratch = np.zeros(layout.scratch_bytes(rows.size), np.uint8)
+    frame = job(Picture.from_array(np.zeros((2, 2, 3), np.uint8)), content_wh)
+    fixed, how = rules(plan, input_wh), box_rules(plan, len(rows))
+    call(kernels.threshold_rows, fixed, rows, scratch, how)
+    call(kernels.select_rows, frame, fixed, rows, scratch, report, how)
+    return report[0]
+
+
+@pytest.mark.parametrize(
+    "options", [{"conf": 1.0}, {"classes": "car,bus"}, {"conf": 0.001, "max_det": 4096}], ids=str
+)
+@pytest.mark.parametrize("nms_iou", [None, 0.7])
+@pytest.mark.parametrize("best_class", [False, True])
+def test_row_selection_matches_the_cpu(host_kernels, options, nms_iou, best_class):
+    contract = boxes_contract(32, nms_iou, best_class=best_class, resize="centred")
+    plan, rng = boxes_plan(contract, **options), np.random.default_rng(2)
+    input_wh, content_wh = (2048, 96), (2048, 71)
+    corners = rng.uniform((1900, -10), (2040, 90), (500, 2))
+    logits = rng.normal(-2, 2, (500, 10)).round(1)  # with ties
+    rows = np.hstack([corners, corners + rng.uniform(20, 30, (500, 2)), logits]).astype(np.float32)
+    expected = decode(rows, contract, plan.selection, content_wh, content_wh, (0, 12))
+    report = select_rows(host_kernels, plan, rows, input_wh, content_wh)
+    found = report["found"][: report["count"]]
+    assert found["class_id"].tolist() == expected.class_ids.tolist()
+    assert found["box"] == pytest.approx(expected.boxes_xyxy, abs=1e-3)
+    assert not report["non_finite"]
+    rows[-1, 0] = np.inf
+    assert select_rows(host_kernels, plan, rows, input_wh, content_wh)["non_finite"]
 
 
 @pytest.mark.parametrize("capability", [87, 89, 90, 110])

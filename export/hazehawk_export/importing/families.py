@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
 
 from hazehawk.errors import InputError
@@ -115,9 +116,7 @@ def _ultralytics(
             return Family(
                 "Ultralytics YOLO", "anchors", (name,), _classes(source, names, rows - 4), like
             )
-        last = upstream(source.model.graph.node, [name])[-1:]
-        has_extras = any(n.op_type == "Concat" and len(n.input) > 2 for n in last)  # an angle, say
-        if not own and (hint == "yolo" or (levels and not has_extras)):
+        if not own and (hint == "yolo" or (levels and not _has_extras(source, name))):
             log.warning("%s has no Ultralytics metadata, but has YOLOv8's anchors.", source.path)
             like = replace(like, stride=max(like.stride, *(s[-1] for s in levels), 32))
             return Family(
@@ -143,7 +142,7 @@ def _d_fine(source: Source, first: Outputs, size_wh: Size, names: tuple[str, ...
 
 def _ranked_classes(source: Source, scores: str, size_wh: Size) -> int:
     """How many classes the best scores were picked from; 0 if the graph does not show it."""
-    nodes = upstream(source.model.graph.node, [scores])
+    nodes = _makers(source, scores)
     if [node.op_type for node in nodes[-1:]] == ["TopK"]:
         flatten = next((node for node in nodes if nodes[-1].input[0] in node.output), None)
         if flatten and flatten.op_type in ("Flatten", "Reshape"):
@@ -164,7 +163,7 @@ def _transformers(
     like, layout = _MODEL_TYPES.get(model_type, (None, None))
     if config.get("use_focal_loss") is False:
         raise source.unknown("it was trained without focal loss, and its scores are ambiguous")
-    # Most queries see nothing. With a class for that they say so; without, all their logits are low.
+    # Most queries see nothing. With a class for that they say so; without, all logits are low.
     has_no_object = (
         width > 1 and np.mean((logits.argmax(1) == width - 1) & (logits[:, -1] > 0)) > 0.5
     )
@@ -176,7 +175,8 @@ def _transformers(
             layout = "sigmoid"
         else:
             raise source.unknown(
-                "its scores may be a softmax or sigmoids; put its config.json beside it, or give --names"
+                "its scores may be a softmax or sigmoids;"
+                " put its config.json beside it, or give --names"
             )
     like = {"detr": notes.DETR, "rt-detr": notes.RT_DETR}.get(hint or "", like)
     processor = notes.beside(source.path, "preprocessor_config.json")
@@ -214,6 +214,18 @@ def _classes(
         has = f"at least {least}" if least > count else count
         raise InputError(f"{source.path} has {has} classes, not {len(names)}; give each to --names")
     return names
+
+
+def _has_extras(source: Source, name: str) -> bool:
+    """Whether something follows the scores in an output, as an oriented box's angle does."""
+    nodes = _makers(source, name)
+    scores = {node.output[0] for node in nodes if node.op_type == "Sigmoid"}
+    return any(n.op_type == "Concat" and scores.intersection(n.input[:-1]) for n in nodes[-1:])
+
+
+def _makers(source: Source, name: str) -> list[onnx.NodeProto]:
+    nodes = upstream(source.model.graph.node, [name])
+    return [node for node in nodes if node.op_type not in ("Cast", "Identity")]
 
 
 def _are_shares(values: NDArray[Any], slack: float = 1e-4) -> bool:

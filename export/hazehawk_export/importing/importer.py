@@ -11,9 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from hazehawk.backends import first_line
-from hazehawk.backends.onnxruntime import ORT_ERRORS, open_session
+from hazehawk.backends.onnxruntime import ORT_ERRORS, OnnxRuntimeRunner
 from hazehawk.bundle import Stage, boxes_contract
 from hazehawk.errors import InputError
 from hazehawk.options import SIZE_RANGE
@@ -22,13 +23,13 @@ from hazehawk_export.assemble import assemble, check_paths
 from hazehawk_export.importing.families import Family, Outputs, recognise, stated_wh
 from hazehawk_export.importing.notes import triple
 from hazehawk_export.importing.source import (
-    INPUT,
     Source,
     dimensions,
     read_source,
     simplified,
     street,
 )
+from hazehawk_export.importing.sparse import sparse
 from hazehawk_export.importing.wrap import Wrapped, wrap
 
 log = logging.getLogger("hazehawk")
@@ -73,7 +74,7 @@ def import_onnx(
 
     try:
         wrapped = _quickest(source, found, None if stride else trial_wh, trial_wh)
-        graph = simplified(wrapped.model).SerializeToString()
+        model = simplified(wrapped.model)
     except ORT_ERRORS as error:
         raise source.unknown(f"as {found.name}, it does not run ({first_line(error)})") from None
     contract = boxes_contract(
@@ -89,7 +90,7 @@ def import_onnx(
     stage = Stage(
         "detect", contract, f"imported from {path.name}: {found.name}", licence, found.classes
     )
-    assemble([(stage, graph)], out, calibration)
+    assemble([(stage, model.SerializeToString())], out, calibration, _sparse(model, trial_wh))
 
 
 def _first_run(source: Source) -> tuple[Size, Outputs]:
@@ -121,23 +122,33 @@ def _takes(source: Source, size_wh: Size) -> bool:
 def _quickest(source: Source, family: Family, fixed_wh: Size | None, trial_wh: Size) -> Wrapped:
     """With as many short cuts as leave the boxes unchanged."""
     plain = wrap(source, family, fixed_wh, cut=False, single=False)
-    expected = _run(plain, trial_wh)
+    expected = _run(plain.model, trial_wh)
     if not np.isfinite(expected).all():
         raise source.unknown("it gives NaN or infinity")
     cuts = (True, False) if family.layout in ("anchors", "picks") else (False,)
     for single, cut in itertools.product((True, False) if source.batch > 1 else (False,), cuts):
         with suppress(*ORT_ERRORS):
             quick = wrap(source, family, fixed_wh, cut=cut, single=single)
-            if not (single or cut) or _holds(_run(quick, trial_wh), expected):
+            if not (single or cut) or _holds(_run(quick.model, trial_wh), expected):
                 break
     if source.batch > 1 and not single:
         log.warning("Each frame costs a batch of %d; export with a batch of 1.", source.batch)
     return quick
 
 
-def _run(wrapped: Wrapped, size_wh: Size) -> Floats:
-    session = open_session(wrapped.model.SerializeToString())
-    return np.asarray(session.run(None, {INPUT: street(size_wh)[None].astype(np.float32)})[0][0])
+def _sparse(model: onnx.ModelProto, trial_wh: Size) -> bytes | None:
+    """Its sparse graph, if it has one that gives the same boxes."""
+    if quick := sparse(model):
+        expected = _run(model, trial_wh)
+        floor = np.sort(expected[:, 4:], axis=None)[-_COMPARED:][0] - 0.01
+        with suppress(*ORT_ERRORS):
+            if _holds(_run(quick, trial_wh, floor), expected):
+                return bytes(quick.SerializeToString())
+    return None
+
+
+def _run(model: onnx.ModelProto, size_wh: Size, min_logit: float = -np.inf) -> Floats:
+    return OnnxRuntimeRunner(model.SerializeToString(), size_wh, 0)(street(size_wh), min_logit)
 
 
 def _holds(rows: Floats, expected: Floats) -> bool:

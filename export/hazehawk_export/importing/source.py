@@ -182,12 +182,12 @@ def _load(path: Path) -> onnx.ModelProto:
 
 def _current(model: onnx.ModelProto) -> onnx.ModelProto:
     model.ir_version = _IR_VERSION
-    _sort(model.graph)
+    sort_nodes(model.graph)
     version = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), OPSET)
     return model if version >= OPSET else onnx.version_converter.convert_version(model, OPSET)
 
 
-def _sort(graph: onnx.GraphProto) -> None:
+def sort_nodes(graph: onnx.GraphProto) -> None:
     """ONNX Runtime's FP16 converter leaves its casts at the end, which onnx does not accept."""
     maker = {name: at for at, node in enumerate(graph.node) for name in node.output if name}
     needs = {at: [maker[x] for x in _reads(n) if x in maker] for at, n in enumerate(graph.node)}

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import copy
-import itertools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from hazehawk.picture import Size
+from hazehawk_export.importing.builder import Builder
 from hazehawk_export.importing.families import YOLO_IOU, Family
 from hazehawk_export.importing.source import (
     INPUT,
@@ -21,7 +19,6 @@ from hazehawk_export.importing.source import (
     Source,
     dimensions,
     element_type,
-    pruned,
     upstream,
 )
 
@@ -46,11 +43,11 @@ def wrap(
     `cut` takes YOLO's boxes and logits from before its sigmoid and its own choice of boxes.
     `single` rewrites a fixed batch as one image, in place of repeating the image.
     """
-    graph = _Graph(source.model, 1 if single else source.batch)
+    graph = Builder(source.model, "wrapper")
     if single:
-        graph.unbatch(source.batch)
+        _unbatch(graph, source.batch)
     theirs, graph.nodes = graph.nodes, []
-    _feed(graph, source, family, theirs)
+    _feed(graph, source, family, theirs, 1 if single else source.batch)
     graph.nodes += theirs
     nms_iou, best_class = (YOLO_IOU, True) if family.layout == "anchors" else (None, False)
     if cut and (head := _yolo_head(graph, family)):
@@ -62,56 +59,25 @@ def wrap(
 
     width, height = fixed_wh or ("width", "height")
     image = helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, [1, height, width, 3])
-    whole = helper.make_graph(graph.nodes, "detector", [image], [], list(graph.constants.values()))
-    model = pruned(
-        helper.make_model(whole, opset_imports=source.model.opset_import, ir_version=source.model.ir_version),
-        [OUTPUT],
-    )  # fmt: skip
     shape = [1, None, 4 + len(family.classes)]
-    model.graph.output[0].CopyFrom(helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, shape))
+    model = graph.model([image], helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, shape))
     return Wrapped(model, nms_iou, best_class or family.layout == "softmax")
 
 
-class _Graph:
-    def __init__(self, model: onnx.ModelProto, batch: int) -> None:
-        self.nodes = [copy.deepcopy(node) for node in model.graph.node]
-        self.constants = {tensor.name: tensor for tensor in model.graph.initializer}
-        self.batch, self._numbers = batch, itertools.count()
-
-    def __call__(self, op_type: str, *inputs: Any, **attributes: Any) -> str:
-        """Add a node. An input that is not a name becomes a constant, of FP32 or INT64."""
-        names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
-        made = f"wrapper.{next(self._numbers)}.{op_type}"
-        self.nodes.append(helper.make_node(op_type, names, [made], made, **attributes))
-        return made
-
-    def constant(self, value: Any) -> str:
-        array, name = np.asarray(value), f"wrapper.{next(self._numbers)}"
-        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
-        self.constants[name] = numpy_helper.from_array(array, name)
-        return name
-
-    def value(self, name: str) -> Any:
-        return numpy_helper.to_array(self.constants[name]) if name in self.constants else None
-
-    def maker(self, name: str, op_type: str) -> onnx.NodeProto | None:
-        return next((n for n in self.nodes if name in n.output and n.op_type == op_type), None)
-
-    def part(self, name: str, start: int, end: int, axis: int = 2) -> str:
-        return self("Slice", name, [start], [end], [axis])
-
-    def first(self, name: str) -> str:
-        """The first image's share of a tensor."""
-        return self.part(name, 0, 1, axis=0) if self.batch > 1 else name
-
-    def unbatch(self, batch: int) -> None:
-        for node in self.nodes:
-            shape = self.value(node.input[1]) if node.op_type in ("Reshape", "Expand") else None
-            if shape is not None and shape.size and shape[0] > 0 and shape[0] % batch == 0:
-                node.input[1] = self.constant([shape[0] // batch, *shape[1:]])
+def _first(graph: Builder, name: str) -> str:
+    return graph.part(name, 0, 1, axis=0)
 
 
-def _feed(graph: _Graph, source: Source, family: Family, theirs: list[onnx.NodeProto]) -> None:
+def _unbatch(graph: Builder, batch: int) -> None:
+    for node in graph.nodes:
+        shape = graph.value(node.input[1]) if node.op_type in ("Reshape", "Expand") else None
+        if shape is not None and shape.size and shape[0] > 0 and shape[0] % batch == 0:
+            node.input[1] = graph.constant([shape[0] // batch, *shape[1:]])
+
+
+def _feed(
+    graph: Builder, source: Source, family: Family, theirs: list[onnx.NodeProto], batch: int
+) -> None:
     """Make each of the source's inputs from the image."""
     mean, std = np.array(family.preprocessing.mean), np.array(family.preprocessing.std)
     is_grey = dimensions(source.image)[1] == 1
@@ -119,8 +85,8 @@ def _feed(graph: _Graph, source: Source, family: Family, theirs: list[onnx.NodeP
     planes = graph("Transpose", INPUT, perm=[0, 3, 1, 2])
     if mean.any():
         planes = graph("Sub", planes, 255 * mean[::-1].reshape(1, 3, 1, 1))
-    if graph.batch > 1:
-        planes = graph("Concat", *[planes] * graph.batch, axis=0)
+    if batch > 1:
+        planes = graph("Concat", *[planes] * batch, axis=0)
     for node in theirs:  # in the first weights, order and scale of the colours cost nothing
         is_plain = node.op_type == "Conv" and all(
             a.i == 1 for a in node.attribute if a.name == "group"
@@ -136,19 +102,19 @@ def _feed(graph: _Graph, source: Source, family: Family, theirs: list[onnx.NodeP
         if value.name == MASK:
             sides = dimensions(value)[1:]
             free = graph("Shape", INPUT, start=1, end=3)
-            shape = graph("Concat", [graph.batch], sides if all(sides) else free, axis=0)
+            shape = graph("Concat", [batch], sides if all(sides) else free, axis=0)
             one = numpy_helper.from_array(np.ones(1, element_type(value)))
             made[MASK] = graph("ConstantOfShape", shape, value=one)
         elif value.name == SIZES:  # a square, so the order of its sides does not matter
-            sizes = np.full((graph.batch, 2), _SQUARE)
+            sizes = np.full((batch, 2), _SQUARE)
             made[SIZES] = graph("Cast", sizes, to=value.type.tensor_type.elem_type)
     graph.nodes += [helper.make_node("Identity", [ours], [name]) for name, ours in made.items()]
 
 
-def _rows(graph: _Graph, family: Family) -> tuple[str, str]:
+def _rows(graph: Builder, family: Family) -> tuple[str, str]:
     """Corners in pixels and logits, each with a row per box, from the source's own outputs."""
     count, layout = len(family.classes), family.layout
-    first, *rest = (graph.first(name) for name in family.outputs)
+    first, *rest = (_first(graph, name) for name in family.outputs)
     if layout == "anchors":
         first = graph("Transpose", first, perm=[0, 2, 1])
     boxes = first if rest else graph.part(first, 0, 4)
@@ -174,7 +140,7 @@ def _rows(graph: _Graph, family: Family) -> tuple[str, str]:
     return boxes, graph("Where", chosen, _log_odds(graph, scores), _NEVER)
 
 
-def _yolo_head(graph: _Graph, family: Family) -> tuple[str, str, float | None] | None:
+def _yolo_head(graph: Builder, family: Family) -> tuple[str, str, float | None] | None:
     """Boxes, logits and the IoU for NMS, if the graph ends as Ultralytics' do."""
     if family.layout not in ("anchors", "picks"):
         return None
@@ -182,9 +148,9 @@ def _yolo_head(graph: _Graph, family: Family) -> tuple[str, str, float | None] |
     joins = (n for n in reversed(nodes) if n.op_type == "Concat" and len(n.input) == 2)
     join = next((n for n in joins if graph.maker(n.input[1], "Sigmoid")), None)
     sigmoid = join and graph.maker(join.input[1], "Sigmoid")
-    if not (join and sigmoid) or (family.layout == "anchors" and join is not nodes[-1]):
+    if not (join and sigmoid):
         return None
-    boxes, logits = graph.first(join.input[0]), graph.first(sigmoid.input[0])
+    boxes, logits = _first(graph, join.input[0]), _first(graph, sigmoid.input[0])
     iou: float | None = None
     if family.layout == "anchors":
         boxes, iou = _corners(graph, boxes, axis=1), YOLO_IOU
@@ -203,14 +169,14 @@ def _yolo_head(graph: _Graph, family: Family) -> tuple[str, str, float | None] |
     )
 
 
-def _makes_corners(graph: _Graph, boxes: str) -> bool:
+def _makes_corners(graph: Builder, boxes: str) -> bool:
     """Whether they are (anchor - distances, anchor + distances) * stride."""
     scale = graph.maker(boxes, "Mul")
     join = scale and graph.maker(scale.input[0], "Concat")
     return bool(join and graph.maker(join.input[0], "Sub") and graph.maker(join.input[-1], "Add"))
 
 
-def _corners(graph: _Graph, boxes: str, axis: int) -> str:
+def _corners(graph: Builder, boxes: str, axis: int) -> str:
     centres, halves = (
         graph.part(boxes, 0, 2, axis),
         graph("Mul", graph.part(boxes, 2, 4, axis), 0.5),
@@ -218,6 +184,6 @@ def _corners(graph: _Graph, boxes: str, axis: int) -> str:
     return graph("Concat", graph("Sub", centres, halves), graph("Add", centres, halves), axis=axis)
 
 
-def _log_odds(graph: _Graph, shares: str) -> str:
+def _log_odds(graph: Builder, shares: str) -> str:
     shares = graph("Clip", shares, *_SHARES)
     return graph("Log", graph("Div", shares, graph("Sub", 1.0, shares)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
+from hazehawk.bundle import Stage
 from hazehawk.picture import Floats, Pixels, Size
 
 
@@ -13,6 +14,16 @@ class Runner(Protocol):
 
     def __call__(self, image: Pixels) -> Floats:
         """The output for a (height, width, 3) image, valid until the next call. No batch axis."""
+
+
+class SparseRunner(Protocol):
+    def __call__(self, image: Pixels, min_logit: float) -> Floats:
+        """A sparse graph's boxes are right in the rows where a logit reaches `min_logit`."""
+
+
+def torch_runs(detector: Stage) -> bool:
+    """The torch backend maps only the few operators of `flight`."""
+    return detector.contract.decoder == "grid"
 
 
 def first_line(error: Exception, *, last: bool = False) -> str:

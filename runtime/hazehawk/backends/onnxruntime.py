@@ -47,12 +47,13 @@ class OnnxRuntimeRunner:
             self._session = open_session(graph, threads)
         except ORT_ERRORS as error:
             raise SetupError(f"onnxruntime cannot load the graph: {first_line(error)}") from None
-        (self._input,) = self._session.get_inputs()
+        self._input, *self._floor = self._session.get_inputs()
 
-    def __call__(self, image: Pixels) -> Floats:
-        batch = np.ascontiguousarray(image[None], _TYPES[self._input.type])
+    def __call__(self, image: Pixels, min_logit: float = -np.inf) -> Floats:
+        feed = {self._input.name: np.ascontiguousarray(image[None], _TYPES[self._input.type])}
+        feed |= {floor.name: np.full(1, min_logit, np.float32) for floor in self._floor}
         try:
-            output = self._session.run(None, {self._input.name: batch})[0]
+            output = self._session.run(None, feed)[0]
         except ORT_ERRORS as error:
             raise SetupError(
                 f"onnxruntime cannot run the graph at {image.shape[1]}x{image.shape[0]};"

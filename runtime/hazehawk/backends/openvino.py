@@ -34,14 +34,17 @@ class OpenVinoRunner:
         }
         try:
             model = _core().read_model(graph)
-            model.reshape([1, size_wh[1], size_wh[0], 3])
+            model.reshape({0: [1, size_wh[1], size_wh[0], 3]})
             self._request = _core().compile_model(model, "CPU", config).create_infer_request()
         except RuntimeError as error:
             raise _cannot_run(size_wh, error) from None
-        self._input = self._request.get_input_tensor().data[0]
+        image, *self._floor = (tensor.data for tensor in self._request.input_tensors)
+        self._input = image[0]
 
-    def __call__(self, image: Pixels) -> Floats:
+    def __call__(self, image: Pixels, min_logit: float = -np.inf) -> Floats:
         np.copyto(self._input, image)
+        for floor in self._floor:
+            floor[0] = min_logit
         try:
             self._request.infer(share_outputs=True)
         except RuntimeError as error:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
+from hazehawk.backends import torch_runs
 from hazehawk.backends.torch_ops import TorchGraph
 from hazehawk.bundle import Stage
 from hazehawk.cuda.device import DeviceTensor, Handle, Work
 from hazehawk.cuda.driver import CudaDevice
-from hazehawk.errors import SetupError
+from hazehawk.errors import InputError, SetupError
 from hazehawk.picture import Size
 from hazehawk.plan import Plan
 
@@ -19,6 +20,11 @@ class TorchBackend:
     input_sizes: Sequence[Size] = ()
 
     def __init__(self, plan: Plan, device: CudaDevice) -> None:
+        if not torch_runs(plan.detector):
+            raise InputError(
+                f"the torch backend runs only flight's kind of detector, not {plan.options.model};"
+                " use TensorRT, onnxruntime-cuda or a CPU backend"
+            )
         if not torch.cuda.is_available():
             raise SetupError("the torch backend needs a CUDA build of PyTorch; this one has none")
         self._device, self._gpu = device, torch.device("cuda", 0)

@@ -52,7 +52,7 @@ def compile_kernels(capability: int) -> bytes:
 
 
 def _is_absent(status: Any) -> bool:
-    """A driver that finds no GPU behind a device file has lost it, unless it was told to hide it."""
+    """A driver that finds no GPU behind a device file has lost it, unless told to hide it."""
     if status == cu.CUresult.CUDA_ERROR_NO_DEVICE:
         return "CUDA_VISIBLE_DEVICES" in os.environ or not any(map(os.path.exists, DEVICE_FILES))
     return status is None or bool(status == cu.CUresult.CUDA_ERROR_STUB_LIBRARY)
