@@ -185,9 +185,10 @@ def speed(objects: int, frames: int, peer_python: Path | None) -> None:
             trackers[name].update(found, time_s, size_wh, thumbnail(picture) if picture else None)
             spent_ms[name].append(1e3 * (time.perf_counter() - start_s))
     theirs = peers(sequence, peer_python)
+    ours_ms = {k: np.percentile(v, (50, 99)).round(3).tolist() for k, v in spent_ms.items()}
     _print({
         "objects": objects,
-        "ms_p50_p99": {k: np.percentile(v, (50, 99)).round(3).tolist() for k, v in spent_ms.items()},
+        "ms_p50_p99": ours_ms,
         "peer_ms_p50": {k[3:]: round(float(v), 2) for k, v in theirs.items() if k[:3] == "ms/"},
     })  # fmt: skip
 

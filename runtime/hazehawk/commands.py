@@ -103,7 +103,8 @@ def run(
 ) -> None:
     """Detect in an image, a video or a folder: one JSON record per frame."""
     camera = pop_geo_options(options)
-    feed = _open_feed(source, *map(options.pop, ("telemetry", "start_time", "system_id")), camera)
+    tlog, start_time, system_id = map(options.pop, ("telemetry", "start_time", "system_id"))
+    feed = _open_feed(source, tlog, start_time, system_id, camera)
     out = None if out == Path("-") else out
     models = (options[name] for name in ("model", "dehaze", "illumination"))
     guard = OutputGuard([*feed.inputs, *(file for model in models for file in bundle_files(model))])

@@ -332,8 +332,8 @@ def test_a_bad_calibration_is_named(tmp_path, text, cause):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"fov_deg": 70}, DOWN | {"calibration": "a"}, DOWN | {"zoom": 0}, DOWN | {"stale_s": math.nan},
-     DOWN | {"height": "elevation"}, DOWN | {"mount": "pole"}],
+    [{}, {"fov_deg": 70}, DOWN | {"calibration": "a"}, DOWN | {"zoom": 0},
+     DOWN | {"stale_s": math.nan}, DOWN | {"height": "elevation"}, DOWN | {"mount": "pole"}],
 )  # fmt: skip
 def test_settings_that_would_give_wrong_positions_are_refused(settings):
     with pytest.raises(InputError):

@@ -38,18 +38,19 @@ _BOX_SD, _BOX_FLOOR = 0.055, 0.7  # of a box's centre: in sides, and at the leas
 _SHAPE_SD = 0.16  # of the logarithm of a box's width or height
 _SPEED_SD = 2.0  # of a new object, in sides a second
 _DASH = 8.0  # but a few new objects are very fast: this many times that variance
-_SWERVE_SD = 0.4  # of an object's change of velocity over a second, in sides a second
+_SWERVE_SD = 0.25  # of an object's change of velocity over a second, in sides a second
 _TURN_SD = 0.6  # and more, as a share of its speed
-_LURCH_SD = 0.35  # now and then a box lands this many sides from its place
+_LURCH_SD = 0.3  # now and then a box lands this many sides from its place
 _SHAKE_SD = 110.0  # of the camera's unforeseen motion, a second
 _FOLLOW_S = 0.12  # the time constant of the camera's rate
 
 # Costs are twice a negative log likelihood.
 _MAX_COST, _GATE = 21.0, 12.0
 _LURCH_COST, _CLASS_COST, _YOUTH_COST = 8.0, 3.0, 4.0
-_LOST_COST = 5.0  # of a track unseen for `_LEAVING_S` or more
-_EDGE_COST = 8.0  # and more if it was last seen at the frame's edge, since it has probably left
-_LEAVING_S = 0.4
+_LOST_COST = 5.0  # of a track unseen for `_ABSENT_S`, whose vagueness then counts for more too
+_EDGE_COST = 8.0  # of one that was crossing the frame's edge outward `_EXIT_S` ago
+_STRAIGHT_COST = 14.0  # the most, however long unseen, for turning up just where it should
+_ABSENT_S, _EXIT_S = 0.4, 0.15
 
 # Gains a box, below which the camera may have been jolted, and above which a jolt is believed.
 _JOLT_BELOW, _JOLT_ABOVE = 0.5 * _MAX_COST, 0.3 * _MAX_COST
@@ -57,17 +58,17 @@ _JOLT_SHAKES = 3.0
 _VOTERS = 32
 
 _TRACK = np.dtype(
-    [(name, np.complex128) for name in ("at", "velocity", "shape")]  # shape: log w + i log h
+    [(name, np.complex128) for name in ("at", "velocity", "shape")]
     + [(name, np.float64) for name in ("var_at", "covar", "var_velocity", "unseen_s")]
-    + [(name, np.int64) for name in ("id", "class_id", "hits", "misses", "at_edge")]
+    + [(name, np.int64) for name in ("id", "class_id", "hits", "misses", "leaving")]
 )
 
 
 class _Seen(NamedTuple):
     at: Points
-    shape: Points
+    shape: Points  # log width + i log height
     class_ids: NDArray[np.intp]
-    at_edge: NDArray[np.bool_]
+    edges: Points  # outward from the edge of the frame that a box is at; 0 for none
 
 
 class _Pairing(NamedTuple):
@@ -85,6 +86,7 @@ class Tracker:
         self._lock = threading.Lock()
         self._thumbnail: Thumbnail | None = None
         self._rate = Warp()  # the camera's, a second
+        self._adrift = 0.0  # the variance of its place, while neither pixels nor boxes tell
         self._time_s, self._step_s = math.nan, 1 / 30
 
     def __len__(self) -> int:
@@ -100,7 +102,8 @@ class Tracker:
         at = (corners[:, 0] + corners[:, 1] - complex(*size_wh)) * (scale / 2)
         outer = (2 * abs(at.view(np.float64)) + 1.4 * sides).reshape(-1, 2) / scale > size_wh
         shape = np.log(sides).view(np.complex128)
-        seen = _Seen(at, shape, found.class_ids, outer[:, 0] | outer[:, 1])
+        edges = (np.sign(at.view(np.float64)) * outer.ravel()).view(np.complex128)
+        seen = _Seen(at, shape, found.class_ids, edges)
         with self._lock:
             step_s, self._time_s = time_s - self._time_s, time_s
             if step_s > MAX_GAP_S:
@@ -132,10 +135,11 @@ class Tracker:
         """
         tracks, step_s = self._tracks, self._step_s
         shake = _SHAKE_SD * step_s
-        if measured:
+        if measured and not self._adrift:
             warp, pairing = measured, self._pair(seen, measured, 0.0)
         else:
-            warp, pairing = self._settle(seen, self._rate.times(step_s), shake)
+            guess = measured or self._rate.times(step_s)
+            warp, pairing = self._settle(seen, guess, math.sqrt(shake**2 + self._adrift))
         recent = np.flatnonzero(tracks["misses"] == 0)
         expected = min(len(recent), len(seen.at))
         if expected >= 3 and pairing.gain < _JOLT_BELOW * expected:
@@ -152,11 +156,13 @@ class Tracker:
         if measured:
             tracks["shape"] += math.log(abs(1 + warp.turn)) * (1 + 1j)
         share = 1 - math.exp(-step_s / _FOLLOW_S)
-        if measured or len(pairing.tracks):
-            self._rate = self._rate.times(1 - share).plus(warp.times(share / step_s))
-        else:
+        if measured or (len(pairing.tracks) and not self._adrift):
+            self._rate = self._rate.times(1 - share).plus((measured or warp).times(share / step_s))
+        if len(pairing.tracks) or not len(tracks):
+            self._adrift = 0.0
+        elif not measured:
             self._rate = self._rate.times(math.exp(-step_s / LOST_S))
-            tracks["var_at"] += shake**2
+            self._adrift += shake**2
         return pairing
 
     def _settle(self, seen: _Seen, warp: Warp, shake: float) -> tuple[Warp, _Pairing]:
@@ -168,7 +174,7 @@ class Tracker:
         at = warp(tracks["at"][rough.tracks])
         variances = tracks["var_at"][rough.tracks] + _box_variances(tracks["shape"][rough.tracks])
         warp = warp.plus(warp_of_pairs(at, seen.at[rough.boxes] - at, variances, shake))
-        return warp, self._pair(seen, warp, shake**2 / len(rough.tracks))
+        return warp, self._pair(seen, warp, shake**2 / len(rough.tracks) + self._adrift)
 
     def _vote(self, seen: _Seen, voters: NDArray[np.intp], warp: Warp) -> Warp:
         """After a jolt: the shift that lays most tracks on boxes of their own shape."""
@@ -191,17 +197,17 @@ class Tracker:
         box_x, box_y = np.array([seen.at.real, seen.at.imag], np.float32)
         near = np.flatnonzero(np.maximum(abs(box_x - x), abs(box_y - y)) < reach)
         rows, columns = np.divmod(near, max(len(box_x), 1))
-        absence = np.minimum((tracks["unseen_s"] - self._step_s) / _LEAVING_S, 1)
-        doubt = (
-            2 * np.log(spread / noise)
-            + _YOUTH_COST / tracks["hits"]
-            + absence * (_LOST_COST + _EDGE_COST * tracks["at_edge"])
-        )
+        absence = np.minimum((tracks["unseen_s"] - self._step_s) / _ABSENT_S, 1)
+        vague = (2 + absence) * np.log(spread / (noise + self._adrift)) + _LOST_COST * absence
+        doubt = _YOUTH_COST / tracks["hits"]
+        doubt += _EDGE_COST * tracks["leaving"] * np.minimum(tracks["unseen_s"] / _EXIT_S, 1)
         # A shape is less sure when it is small, and the longer it has gone unseen.
         var_shape = _SHAPE_SD**2 * (1 + tracks["unseen_s"]) + 1 / areas
         squares = abs(seen.at[columns] - at[rows]) ** 2
+        strayed = np.minimum(squares / spread[rows], squares / wide[rows] + _LURCH_COST)
+        straight_on = squares / (noise + _LURCH_SD**2 * areas)[rows] + _STRAIGHT_COST
         costs = (
-            np.minimum(squares / spread[rows], squares / wide[rows] + _LURCH_COST)
+            np.minimum(strayed + vague[rows], straight_on)
             + abs(seen.shape[columns] - tracks["shape"][rows]) ** 2 / var_shape[rows]
             + _CLASS_COST * (seen.class_ids[columns] != tracks["class_id"][rows])
             + doubt[rows]
@@ -231,7 +237,8 @@ class Tracker:
         tracks["var_at"][rows] = var_at * (1 - var_at / spread)
         tracks["shape"][rows] += 0.5 * (seen.shape[columns] - tracks["shape"][rows])
         tracks["class_id"][rows] = seen.class_ids[columns]
-        tracks["at_edge"][rows] = seen.at_edge[columns]
+        outward = (tracks["velocity"][rows] + self._rate.shift) * seen.edges[columns].conj()
+        tracks["leaving"][rows] = outward.real > 0
         tracks["hits"][rows] += 1
         tracks["misses"] += 1
         tracks["misses"][rows] = tracks["unseen_s"][rows] = 0
@@ -242,7 +249,7 @@ class Tracker:
 
         fresh = ids == 0
         born = np.zeros(np.count_nonzero(fresh), _TRACK)
-        born["at"], born["shape"], born["class_id"], born["at_edge"] = (c[fresh] for c in seen)
+        born["at"], born["shape"], born["class_id"] = (column[fresh] for column in seen[:3])
         born["var_at"], born["hits"] = _box_variances(born["shape"]), 1
         born["var_velocity"] = _SPEED_SD**2 * _areas(born["shape"])
         if first:
