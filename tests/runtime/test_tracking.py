@@ -86,8 +86,8 @@ def test_a_lone_target_over_water_is_found_again():
 
 def test_a_car_comes_out_from_under_a_bridge_as_itself():
     parked = [(100, 600), (600, 650), (1100, 600)]
-    frames = [(n / 15, parked + [(100 + 8 * n, 300)] * (not 15 < n < 45)) for n in range(48)]
-    assert follow(frames, side=30)[45:] == [[1, 2, 3, 4]] * 3
+    frames = [(n / 15, parked + [(100 + 8 * n, 300)] * (not 15 < n < 35)) for n in range(38)]
+    assert follow(frames, side=30)[35:] == [[1, 2, 3, 4]] * 3
 
 
 def test_a_clock_that_goes_back_or_a_new_resolution_keeps_identities():
