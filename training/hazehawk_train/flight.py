@@ -72,14 +72,17 @@ class Detector(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Uncalibrated (batch, height / 8, width / 8, 4 * classes + 16)."""
+        grid: Tensor = self.head(self.widen(self.features(images)[2]))
+        return grid.permute(0, 2, 3, 1)
+
+    def features(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """At stride 8 on the way down, then at 16 and 8 on the way back."""
         at8 = self.levels[0](self.stem(images))
         at16 = self.levels[1](at8)
         at32 = self.levels[2](at16)
         at32, at16 = self.dropout(at32), self.dropout(at16)
         at16 = self.merge16(at16 + F.interpolate(self.reduce32(at32), scale_factor=2.0))
-        at8 = self.merge8(at8 + F.interpolate(self.reduce16(at16), scale_factor=2.0))
-        grid: Tensor = self.head(self.widen(at8))
-        return grid.permute(0, 2, 3, 1)
+        return at8, at16, self.merge8(at8 + F.interpolate(self.reduce16(at16), scale_factor=2.0))
 
     @torch.no_grad()
     def fold_calibration(self) -> None:

@@ -6,19 +6,22 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import update_bn
 
 from hazehawk_data import visdrone
 from hazehawk_data.dataset import IGNORED, Dataset
-from hazehawk_train.crops import Crops
+from hazehawk_train.crops import FRAME_SIDE_PX, Crops
 from hazehawk_train.detect_task import CropTask
-from hazehawk_train.gdeim.distil import TEACHER, Teacher
+from hazehawk_train.gdeim.distil import TEACHER
 from hazehawk_train.gml.heads import Cells
 from hazehawk_train.gml.loss import gml_loss
 from hazehawk_train.gml.network import YoloGml
+from hazehawk_train.gml.quickstart import Mentor, start_shallow
 from hazehawk_train.mosaic import SCALE, Mixing, MosaicSampler
 from hazehawk_train.task import Recipe, mixed_precision
 
-_FRAME_SIDE_PX = (540.0, 1000.0)
+_CPU_FRAME_SIDE_PX = (560.0, 900.0)
+_SETTLING_BATCHES = 50
 _CLASS_BOOST = 2.0  # over the paper's weight
 _TEACHER_WEIGHT = 8.0
 _PAPER_SIDE_PX, _PAPER_BATCH, _PAPER_EPOCHS = 640, 16, 200
@@ -34,17 +37,22 @@ class QuickTask(CropTask):
     def __init__(
         self, train: Dataset, aside: Dataset, device: torch.device, taught: bool = True
     ) -> None:
-        frames, self._grid, side = (12, (2, 3), 256) if device.type == "cuda" else (1, (3, 5), 128)
+        on_gpu = device.type == "cuda"
+        frames, self._grid, side = (12, (2, 3), 256) if on_gpu else (1, (3, 5), 128)
         batch = frames * self._grid[0] * self._grid[1]
-        super().__init__(train, aside, device, batch, side, _FRAME_SIDE_PX, max_objects=side // 2)
-        self.recipe, self._teacher = replace(self.recipe, rate=4e-3), None
+        scales = FRAME_SIDE_PX if on_gpu else _CPU_FRAME_SIDE_PX
+        super().__init__(train, aside, device, batch, side, scales, on_gpu, max_objects=side // 2)
+        self.recipe = replace(self.recipe, rate=5e-3, blend=1e-3 if on_gpu else 5e-3)
+        self._teacher, self._started = None, False
         # The teacher's terms would pass to weights that otherwise owe nothing to VisDrone.
         if taught and train.classes == visdrone.CLASSES:
-            self._teacher = Teacher(device)
+            self._teacher = Mentor(device)
             self.recipe = replace(self.recipe, teacher=TEACHER, replayable=False)
 
     def losses(self, model: nn.Module, batch: Crops) -> dict[str, Tensor]:
         assert isinstance(model, YoloGml)
+        if not self._started:
+            self._start(model)
         images = join(batch.images, *self._grid)
         with mixed_precision(self.device):
             backbone, neck = model.features(images)
@@ -55,6 +63,19 @@ class QuickTask(CropTask):
         if self._teacher:
             losses["teacher"] = _TEACHER_WEIGHT * self._teacher.loss(images, backbone, neck)
         return losses
+
+    def finish(self, model: nn.Module) -> dict[str, float]:
+        """Averaged weights need their own statistics, which are not the average of the steps'."""
+        update_bn((join(self.draw().images, *self._grid) for _ in range(_SETTLING_BATCHES)), model)
+        return super().finish(model)
+
+    def _start(self, model: YoloGml) -> None:
+        """Weights that have seen no image yet get a better start than a random one."""
+        self._started = True
+        if not model.get_buffer("stem.0.1.running_mean").any():
+            start_shallow(model)
+            if self._teacher:
+                self._teacher.lend_layers(model)
 
 
 class PaperTask(CropTask):
