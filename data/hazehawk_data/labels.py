@@ -57,7 +57,7 @@ def assemble(names: Sequence[str], items: Iterable[Labelled]) -> Dataset:
         counted = np.array([box.counted for box in item.boxes], bool) & (held >= 0)
         boxes = _as_displayed(item)
         sample = Sample(name, item.image, boxes, np.where(counted, held, IGNORED), held)
-        samples.append(sample.only((boxes[:, 2:] > boxes[:, :2]).all(axis=1)))
+        samples.append(sample.only((boxes[:, 2:] - boxes[:, :2]).min(axis=1) > 0))
     return Dataset(tuple(classes.values()), tuple(samples))
 
 

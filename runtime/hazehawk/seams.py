@@ -96,7 +96,7 @@ class Views:
                 both = _area(_clip(these[:, None], those))
                 iou = both / (_area(these)[:, None] + _area(those) - both)
                 row, column = np.nonzero(iou > _SAME_IOU)
-                yield rows[row], columns[column], iou[row, column]
+                yield rows[row], columns[column], iou[row, column].astype(np.float32)
 
 
 def _group(one: Indices, other: Indices, alike: Flags, view: Indices, cut: Flags) -> Indices:
@@ -122,7 +122,7 @@ def _group(one: Indices, other: Indices, alike: Flags, view: Indices, cut: Flags
     return np.unique([find(row) for row in range(len(view))], return_inverse=True)[1]
 
 
-def _fuse(boxes: Floats, group: Indices, say: Floats, cut: Flags) -> Floats:
+def _fuse(boxes: Floats, group: Indices, say: NDArray[np.floating], cut: Flags) -> Floats:
     """Each edge is the mean of those that were seen, or else the farthest that a piece reaches."""
     edges = np.full((group.max() + 1, 4), -np.inf, np.float32)
     np.maximum.at(edges, group, boxes * _OUTWARD)

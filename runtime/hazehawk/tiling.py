@@ -104,7 +104,7 @@ class TiledCascade:
 
 def lay_out(frame_wh: Size, plan: Plan, shapes: Sequence[Size] = ()) -> list[Rectangle]:
     """The whole frame, then a large frame's quarters, then the tiles that cost fewest pixels."""
-    (width, height), size = frame_wh, int(plan.options.size)
+    (width, height), size = frame_wh, plan.size
     contract, overlap = plan.detector.contract, int(size * _OVERLAP)
 
     def count(length: int, side: int) -> int:
