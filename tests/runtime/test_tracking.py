@@ -176,3 +176,19 @@ def test_a_real_flight_with_jolts_and_half_its_frames_dropped():
 
     sequence, truths = spoiled(np.loadtxt(DATA / "tracks/M0601.txt", delimiter=","), 11, 0.5)
     assert idf1(sequence, ours(sequence), truths) > 83
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("seed", range(3))
+def test_any_frames_give_each_identity_to_one_box_at_most(seed, ground):
+    rng, tracker, time_s = np.random.default_rng(seed), Tracker(), 0.0
+    for n in range(150):
+        if n % 15 == 0:
+            size_wh = tuple(rng.choice([1, 30, 200, 700], 2).tolist())
+            corners = np.sort(rng.random((60, 2, 2)) * size_wh, axis=1).round()  # some have no area
+        time_s += rng.choice([0.03, 0.03, 0.03, 0, 1e-7, 4, 9, -2])
+        left, scale = rng.choice([0, 5, 900]), rng.choice([0, 0.02, 1, 1])
+        image = (ground[: size_wh[1], left : left + size_wh[0]] * scale).astype(np.uint8)
+        seen = found(corners[rng.random(60) < rng.choice([0, 0.05, 0.9])])
+        ids = tracker.update(seen, time_s, size_wh, thumbnail(Picture.from_array(image))).track_ids
+        assert len(ids) == len(seen) and len(set(ids[ids > 0])) == (ids > 0).sum()

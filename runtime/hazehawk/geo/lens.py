@@ -7,7 +7,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import cv2
 import numpy as np
@@ -108,12 +107,14 @@ def read_lens(path: Path) -> Lens:
 
 
 def _fields(path: Path) -> dict[str, Any]:
+    from xml.etree import ElementTree
+
     import yaml
 
     try:
         if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{path} is not a calibration file of up to {MAX_FILE_BYTES >> 20} MB")
-        text = path.read_text("utf-8-sig", "replace").strip()
+        text = path.read_text("utf-8-sig", "replace").replace("\xa0", " ").strip()
         if text.startswith("<"):
             root = ElementTree.fromstring(text)
             return {node.tag: node.findtext("data", node.text or "").strip() for node in root}
@@ -124,6 +125,9 @@ def _fields(path: Path) -> dict[str, Any]:
         fields = next(yaml.load_all(text, yaml.BaseLoader), None)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path} is not valid YAML: line {line}: {error.problem}") from None
     except (yaml.YAMLError, ElementTree.ParseError, RecursionError):
         fields = None
     if not isinstance(fields, dict):

@@ -5,13 +5,14 @@ A point is a complex number, x + iy, from the frame's centre, on a long side of 
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from hazehawk.picture import Picture, Pixels, fit
+from hazehawk.picture import Floats, Picture, Pixels, fit
 
 Points = NDArray[np.complex128]
 Reals = NDArray[np.float64]
@@ -25,6 +26,7 @@ _GRID = np.stack(np.meshgrid(np.linspace(0.1, 0.9, 7), np.linspace(0.14, 0.86, 4
 _MIN_AGREEING = 9  # of the grid's points
 _LEVER = 300.0  # a turn that moves a point this far out is as likely as an equal shift
 _MAX_ZOOM = 1.4  # between two frames
+_CONSENSUS: dict[str, Any] = {"ransacReprojThreshold": 0.6, "maxIters": 30, "refineIters": 0}
 _FLOW: dict[str, Any] = {
     "winSize": (8, 8),
     "maxLevel": 2,
@@ -54,8 +56,9 @@ def thumbnail(picture: Picture) -> Thumbnail | None:
     width, height = fit(picture.size_wh, _THUMBNAIL_SIDE)
     if picture.on_gpu or min(width, height) < _MIN_THUMBNAIL_SIDE:
         return None
-    # Sixteen samples a pixel tame aliasing; reading the whole frame would cost more than the rest.
-    small = cv2.resize(cv2.resize(picture.planes[0], (2 * width, 2 * height)), (width, height))
+    # Four samples a pixel: reading the whole frame would cost more than all the rest.
+    samples = cv2.resize(picture.planes[0], (2 * width, 2 * height), None, 0, 0, cv2.INTER_NEAREST)
+    small = cv2.resize(samples, (width, height))
     grey = cv2.cvtColor(small, cv2.COLOR_BGR2GRAY) if small.ndim == 3 else small
     mean, contrast = (value.item() for value in cv2.meanStdDev(grey))
     if contrast < _MIN_CONTRAST:
@@ -76,23 +79,32 @@ def warp_of_pixels(before: Thumbnail | None, after: Thumbnail | None) -> Warp | 
 
 
 def _flow(before: Thumbnail, after: Thumbnail, guess_xy: tuple[float, float]) -> Warp | None:
-    size, guess = np.array(before.shape[::-1]), np.array(guess_xy)
-    start = (_GRID.reshape(-1, 2) * (size - abs(guess)) + (-guess).clip(0)).astype(np.float32)
-    end, found, _ = cv2.calcOpticalFlowPyrLK(
-        before, after, start, (start + guess).astype(np.float32), **_FLOW
-    )
-    if (good := found.ravel() > 0).sum() < _MIN_AGREEING:
+    height, width = before.shape
+    start, guess = _grid(width, height, *guess_xy)
+    end, found, _ = cv2.calcOpticalFlowPyrLK(before, after, start, guess.copy(), **_FLOW)
+    if len(good := found.nonzero()[0]) < _MIN_AGREEING:
         return None
-    centre = (size - 1) / 2
-    matrix, agreeing = cv2.estimateAffinePartial2D(
-        start[good] - centre, end[good] - centre, ransacReprojThreshold=0.5, maxIters=30
-    )
-    if matrix is None or agreeing.sum() < max(_MIN_AGREEING, 0.4 * len(agreeing)):
+    start, end = start[good], end[good]
+    _, agreeing = cv2.estimateAffinePartial2D(start, end, **_CONSENSUS)
+    if len(good := agreeing.nonzero()[0]) < max(_MIN_AGREEING, 0.4 * len(agreeing)):
         return None
-    scale = complex(*matrix[:, 0])
+    # Least squares, at a fraction of the cost of OpenCV's refinement.
+    sources, targets = (points.view(np.complex64)[good, 0] for points in (start, end))
+    source, target = (complex(points.sum()) / len(good) for points in (sources, targets))
+    sources -= source
+    scale = complex(np.vdot(sources, targets - target) / np.vdot(sources, sources))
     if not 1 / _MAX_ZOOM < abs(scale) < _MAX_ZOOM:
         return None
-    return Warp(scale - 1, complex(*matrix[:, 2]) * SPAN / _THUMBNAIL_SIDE)
+    centre = complex(width - 1, height - 1) / 2
+    return Warp(scale - 1, (target - centre - scale * (source - centre)) * SPAN / _THUMBNAIL_SIDE)
+
+
+@lru_cache(maxsize=8)
+def _grid(width: int, height: int, right: float, down: float) -> tuple[Floats, Floats]:
+    """Points that this shift keeps in view, and where it takes them."""
+    shift = np.array([right, down])
+    start = _GRID.reshape(-1, 2) * ((width, height) - abs(shift)) + (-shift).clip(0)
+    return start.astype(np.float32), (start + shift).astype(np.float32)
 
 
 def warp_of_pairs(points: Points, moves: Points, variances: Reals, prior_sd: float) -> Warp:

@@ -60,6 +60,7 @@ _VOTERS = 32
 _TRACK = np.dtype(
     [(name, np.complex128) for name in ("at", "velocity", "shape")]
     + [(name, np.float64) for name in ("var_at", "covar", "var_velocity", "unseen_s")]
+    + [(name, np.float64) for name in ("area", "noise")]  # from the shape, once a frame
     + [(name, np.int64) for name in ("id", "class_id", "hits", "misses", "leaving")]
 )
 
@@ -117,9 +118,9 @@ class Tracker:
 
     def _predict(self) -> None:
         tracks, step_s = self._tracks, self._step_s
-        swerve = step_s * (
-            _SWERVE_SD**2 * _areas(tracks["shape"]) + (_TURN_SD * abs(tracks["velocity"])) ** 2
-        )
+        tracks["area"] = areas = _areas(tracks["shape"])
+        tracks["noise"] = _box_variances(areas)
+        swerve = step_s * (_SWERVE_SD**2 * areas + (_TURN_SD * abs(tracks["velocity"])) ** 2)
         tracks["at"] += tracks["velocity"] * step_s
         tracks["var_at"] += step_s * (
             2 * tracks["covar"] + step_s * (tracks["var_velocity"] + swerve / 3)
@@ -172,7 +173,7 @@ class Tracker:
         if not len(rough.tracks):
             return warp, rough
         at = warp(tracks["at"][rough.tracks])
-        variances = tracks["var_at"][rough.tracks] + _box_variances(tracks["shape"][rough.tracks])
+        variances = tracks["var_at"][rough.tracks] + tracks["noise"][rough.tracks]
         warp = warp.plus(warp_of_pairs(at, seen.at[rough.boxes] - at, variances, shake))
         return warp, self._pair(seen, warp, shake**2 / len(rough.tracks) + self._adrift)
 
@@ -188,8 +189,7 @@ class Tracker:
     def _pair(self, seen: _Seen, warp: Warp, var_camera: float) -> _Pairing:
         """Likeliest pairs first. A track that is sure of its place outbids a vague one."""
         tracks = self._tracks
-        at, areas = warp(tracks["at"]), _areas(tracks["shape"])
-        noise = _box_variances(tracks["shape"])
+        at, areas, noise = warp(tracks["at"]), tracks["area"], tracks["noise"]
         spread = tracks["var_at"] + noise + var_camera
         wide = spread + _LURCH_SD**2 * areas
         wide += _DASH * tracks["var_at"] * (tracks["hits"] + tracks["misses"] == 1)
@@ -203,12 +203,12 @@ class Tracker:
         doubt += _EDGE_COST * tracks["leaving"] * np.minimum(tracks["unseen_s"] / _EXIT_S, 1)
         # A shape is less sure when it is small, and the longer it has gone unseen.
         var_shape = _SHAPE_SD**2 * (1 + tracks["unseen_s"]) + 1 / areas
-        squares = abs(seen.at[columns] - at[rows]) ** 2
+        squares = _squares(seen.at[columns] - at[rows])
         strayed = np.minimum(squares / spread[rows], squares / wide[rows] + _LURCH_COST)
         straight_on = squares / (noise + _LURCH_SD**2 * areas)[rows] + _STRAIGHT_COST
         costs = (
             np.minimum(strayed + vague[rows], straight_on)
-            + abs(seen.shape[columns] - tracks["shape"][rows]) ** 2 / var_shape[rows]
+            + _squares(seen.shape[columns] - tracks["shape"][rows]) / var_shape[rows]
             + _CLASS_COST * (seen.class_ids[columns] != tracks["class_id"][rows])
             + doubt[rows]
         )
@@ -228,7 +228,7 @@ class Tracker:
         """Update the paired tracks, start and end others, and return each box's identity."""
         tracks, (rows, columns, _) = self._tracks, pairing
         var_at, covar = tracks["var_at"][rows], tracks["covar"][rows]
-        spread = var_at + _box_variances(tracks["shape"][rows])
+        spread = var_at + tracks["noise"][rows]
         surprise = (seen.at[columns] - tracks["at"][rows]) / spread
         tracks["at"][rows] += var_at * surprise
         tracks["velocity"][rows] += covar * surprise
@@ -250,8 +250,8 @@ class Tracker:
         fresh = ids == 0
         born = np.zeros(np.count_nonzero(fresh), _TRACK)
         born["at"], born["shape"], born["class_id"] = (column[fresh] for column in seen[:3])
-        born["var_at"], born["hits"] = _box_variances(born["shape"]), 1
-        born["var_velocity"] = _SPEED_SD**2 * _areas(born["shape"])
+        born["var_at"], born["hits"] = _box_variances(areas := _areas(born["shape"])), 1
+        born["var_velocity"] = _SPEED_SD**2 * areas
         if first:
             born["id"] = ids[:] = list(itertools.islice(self._numbers, len(born)))
         # A track of few sightings is soon forgotten: it may be a false box's.
@@ -264,9 +264,13 @@ class Tracker:
         return ids
 
 
+def _squares(points: Points) -> Reals:
+    return (points * points.conj()).real
+
+
 def _areas(shapes: Points) -> Reals:
     return np.exp(shapes.real + shapes.imag)
 
 
-def _box_variances(shapes: Points) -> Reals:
-    return _BOX_SD**2 * _areas(shapes) + _BOX_FLOOR**2
+def _box_variances(areas: Reals) -> Reals:
+    return _BOX_SD**2 * areas + _BOX_FLOOR**2
