@@ -56,8 +56,8 @@ def load_graph(content: bytes) -> onnx.ModelProto:
 
 def to_half(model: onnx.ModelProto) -> onnx.ModelProto:
     """FP16, but for what would overflow and, in a `boxes` graph, for coordinates."""
+    model = _without_softmax_guards(model)
     inferred = onnx.shape_inference.infer_shapes(model).graph
-    model = copied(model)
     graph = model.graph
     values = (*inferred.input, *inferred.value_info, *inferred.output)
     floats = {v.name for v in values if v.type.tensor_type.elem_type == TensorProto.FLOAT}
@@ -93,6 +93,30 @@ def to_half(model: onnx.ModelProto) -> onnx.ModelProto:
         if value.name in floats - wide:
             value.type.tensor_type.elem_type = TensorProto.FLOAT16
     return with_nodes(model, nodes)
+
+
+def _without_softmax_guards(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy without `Where(IsNaN(s), 0, s)` after a softmax, which TensorRT cannot compile.
+
+    PyTorch adds that for attention whose every key is masked, and a whole frame has no such row.
+    """
+    model = copied(model)
+    nodes = model.graph.node
+    shares = {node.output[0] for node in nodes if node.op_type == "Softmax"}
+    tested = {
+        n.output[0]: n.input[0] for n in nodes if n.op_type == "IsNaN" and n.input[0] in shares
+    }
+    guarded: dict[str, str] = {}
+    for node in nodes:
+        node.input[:] = [guarded.get(name, name) for name in node.input]
+        if node.op_type == "Where" and tested.get(node.input[0]) == node.input[2]:
+            guarded[node.output[0]] = node.input[2]
+    for unread in (guarded, tested):
+        read = {model.graph.output[0].name, *(name for node in nodes for name in node.input)}
+        for at in reversed(range(len(nodes))):
+            if nodes[at].output[0] in unread and nodes[at].output[0] not in read:
+                del nodes[at]
+    return model
 
 
 def _exact(graph: onnx.GraphProto, floats: set[str]) -> set[str]:
