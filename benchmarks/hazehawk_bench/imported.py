@@ -73,8 +73,8 @@ def yolo(
         outcomes = [in_classes(*pair, dataset.classes, dataset.classes) for pair in pairs]
         ap50[name] = score_detections(outcomes, dataset.classes, _SURE, _MAX_DET)["ap50"]
     report = {"model": weights.name, "data": "/".join(data.absolute().parts[-2:]), "peer": version}
-    report |= {"ap50": ap50} | _gaps(found["fp32"], theirs)
-    _finish(report, abs(ap50["fp32"] - ap50["ultralytics"]) <= _AP50_LIMIT, out)
+    figures = {"ap50": ap50} | _gaps(found["fp32"], theirs)
+    _finish(report | figures, abs(ap50["fp32"] - ap50["ultralytics"]) <= _AP50_LIMIT, out)
 
 
 @main.command()

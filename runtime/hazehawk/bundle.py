@@ -26,7 +26,7 @@ STAGES: tuple[StageName, ...] = (*ENHANCERS, "detect")
 SPARSE = "-sparse"  # a CPU graph that skips the boxes whose scores do not pass
 NEVER_PADDED = ("stretch", "unpadded")
 RESIZES = ("letterbox", "centred", *NEVER_PADDED)
-FILTERS = ("area", "linear", "antialiased")
+FILTERS = ("area", "linear", "antialiased", "torchvision")
 _CHECKPOINTS_ONLY = ("gdeim-sf-n", "yolo-gml-n")
 _UNTRAINED = ("gdeim-sf-s", "yolo-gml-s")
 

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
-import cv2
-import numpy as np
-from PIL import Image
-
+from hazehawk import filters
 from hazehawk.boxes import Selection
 from hazehawk.bundle import ENHANCERS, Contract, Stage, load_bundle
 from hazehawk.errors import InputError
@@ -50,15 +46,19 @@ class Plan:
         return (*self.enhancers, self.detector)
 
     @property
+    def size(self) -> int:
+        return int(self.options.size or DEFAULT_SIZE)
+
+    @property
     def decode_side(self) -> int | None:
         """The long side to which a JPEG may shrink as it is decoded. That averages its pixels."""
         contract = self.detector.contract
         ours = contract.filter == "area" and contract.resize != "stretch"
-        return int(self.options.size) if ours else None
+        return self.size if ours else None
 
     def content_wh(self, frame_wh: Size) -> Size:
         """A frame's size as the detector sees it."""
-        contract, size = self.detector.contract, int(self.options.size)
+        contract, size = self.detector.contract, self.size
         native = contract.native_wh
         if contract.resize == "stretch" or (contract.fixed and contract.resize == "unpadded"):
             return self.input_wh(fit(native or (1, 1), size))
@@ -88,7 +88,7 @@ class Plan:
         """The frame at `content_wh`, through the filter that the detector was trained with."""
         size_wh, name = self.content_wh(picture.size_wh), self.detector.contract.filter
         if name != "area" and not picture.on_gpu:
-            resize: Any = cv2.resize if name == "linear" else _antialiased
+            resize = filters.BY_NAME[name]
             picture = replace(picture, planes=tuple(resize(p, size_wh) for p in picture.planes))
         return picture.bgr(size_wh)
 
@@ -98,7 +98,7 @@ def _size(options: Options, contract: Contract) -> int:
     if contract.native_wh is None:
         return options.size or DEFAULT_SIZE
     width, height = contract.native_wh
-    if options.size in (Options().size, max(width, height)):
+    if not options.size or options.size in (Options().size, max(width, height)):
         return max(width, height)
     if contract.fixed:
         raise InputError(
@@ -116,10 +116,3 @@ def _within_limits(frame_wh: Size, longest: int, shortest: int) -> Size:
         long, short = int(exact * long / short), max(1, round(exact))
     long = min(long, longest)
     return (long, short) if frame_wh[0] > frame_wh[1] else (short, long)
-
-
-def _antialiased(plane: Pixels, size_wh: Size) -> Pixels:
-    """Pillow's bilinear filter, which widens as it shrinks."""
-    if plane.shape[2:] == (2,):  # Pillow would take the second of two channels for opacity
-        return np.dstack([_antialiased(plane[..., at], size_wh) for at in range(2)])
-    return np.asarray(Image.fromarray(plane).resize(size_wh, Image.Resampling.BILINEAR))

@@ -346,3 +346,15 @@ def test_names_read_the_same_however_they_are_given(tmp_path, file, content):
     assert given_names(str(tmp_path / file)) == given_names("vélo, traffic light,") == expected
     with pytest.raises(InputError, match="every class"):
         given_names("a,,b")
+
+
+def test_a_graph_that_ignores_its_image_still_runs(tmp_path):
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["": 13], metadata_props: ["names": "['buoy']"]>
+        g (float[1, 3, 480, 480] image) => (float[1, 1, 6] output) {
+            output = Constant<value = float[1, 1, 6] {300, 165, 380, 265, 0.9, 0}>()
+        }"""
+    )
+    onnx.save(model, tmp_path / "m.onnx")
+    import_onnx(tmp_path / "m.onnx", tmp_path / "bundle")
+    assert_spots(Pipeline(tmp_path / "bundle").detect(spot_frame()))

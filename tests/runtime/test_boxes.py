@@ -8,8 +8,10 @@ import sys
 
 import numpy as np
 import pytest
+import torch
+from torch.nn.functional import interpolate
 
-from hazehawk import InputError, Options, SetupError
+from hazehawk import InputError, Options, SetupError, filters
 from hazehawk.boxes import Selection, decode_boxes
 from hazehawk.bundle import SHIPPED, Stage, boxes_contract, load_bundle, write_bundle
 from hazehawk.plan import Plan
@@ -105,6 +107,21 @@ def test_where_a_1080p_frame_lies(tmp_path, stride, rest, options, content_wh, i
     assert plan.content_wh((1920, 1080)) == content_wh
     assert plan.input_wh(content_wh) == input_wh
     assert plan.origin_xy(content_wh, input_wh) == origin_xy
+
+
+def test_the_torchvision_filter_is_pytorchs_to_the_bit():
+    rng = np.random.default_rng(0)
+    for sides in [
+        (1, 1, 5, 5),
+        (40, 30, 40, 30),
+        (136, 77, 133, 75),
+        *rng.integers(1, 300, (30, 4)),
+    ]:
+        width, height, *size_wh = map(int, sides)
+        image = rng.integers(0, 256, (height, width, 3), np.uint8)
+        planes = torch.tensor(image).permute(2, 0, 1)[None]
+        expected = interpolate(planes, size_wh[::-1], mode="bilinear", antialias=True)[0]
+        assert np.array_equal(filters.torchvision(image, size_wh), expected.permute(1, 2, 0))
 
 
 def test_a_fixed_shape_refuses_another_size(tmp_path):

@@ -55,4 +55,6 @@ class Builder:
         )
         model = pruned(whole, [output.name])
         model.graph.output[0].CopyFrom(output)
+        del model.graph.input[:]
+        model.graph.input.extend(inputs)  # whether they are read or not
         return model

@@ -187,7 +187,9 @@ def _transformers(
         )
     if like is None and not processor:
         log.warning("%s has a class for no object, so DETR's preprocessing is used.", source.path)
-    preprocessing = notes.with_processor(like or notes.DETR, source.path)
+    # Its processors use torchvision wherever that is installed, which timm's backbones need.
+    like = replace(like or notes.DETR, filter="torchvision")
+    preprocessing = notes.with_processor(like, source.path)
     classes = _classes(source, names, width - (layout == "softmax"))
     name = f"transformers {config.get('model_type', 'DETR')}, {layout}"
     return Family(name, layout, found, classes, preprocessing)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
@@ -28,6 +28,12 @@ MAX_BYTES = 1 << 30
 INPUT, OUTPUT = "image", "output"  # a bundle's own names
 MASK, SIZES = "pixel_mask", "orig_target_sizes"
 _IR_VERSION = 10
+_LOAD_ERRORS: tuple[type[Exception], ...] = (
+    *ORT_ERRORS,
+    CycleError,
+    onnx.version_converter.ConvertError,
+    onnx.shape_inference.InferenceError,
+)
 _QUANTISED = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits")
 
 
@@ -40,7 +46,8 @@ class Source:
 
     @property
     def image(self) -> onnx.ValueInfoProto:
-        return next(v for v in self.model.graph.input if v.name not in (MASK, SIZES))
+        inputs: Sequence[onnx.ValueInfoProto] = self.model.graph.input
+        return next(v for v in inputs if v.name not in (MASK, SIZES))
 
     @property
     def batch(self) -> int:
@@ -87,7 +94,7 @@ def read_source(path: Path) -> Source:
         raise source.unknown("its image must be floats of (batch, 1 or 3, height, width)")
     try:
         model = simplified(_current(model))
-    except (*ORT_ERRORS, CycleError, onnx.version_converter.ConvertError) as error:
+    except _LOAD_ERRORS as error:
         raise source.unknown(f"its graph does not load ({first_line(error)})") from None
     return Source(path, model, source.metadata, listing)
 
@@ -160,24 +167,24 @@ def _load(path: Path) -> onnx.ModelProto:
     if sum(4 * int(np.prod(tensor.dims)) for tensor in model.graph.initializer) > MAX_BYTES:
         raise too_large
     try:
-        # Hugging Face's cache links both files into another folder, and onnx follows no link.
-        for tensor in model.graph.initializer:
-            for entry in tensor.external_data:
-                if entry.key == "location" and Path(entry.value).name == entry.value:
-                    target = (path.parent / entry.value).resolve()
-                    entry.value = target.name
-                    onnx.external_data_helper.load_external_data_for_tensor(
-                        tensor, str(target.parent)
-                    )
-                    tensor.data_location = TensorProto.DEFAULT
-                    del tensor.external_data[:]
-                    break
-        onnx.load_external_data_for_model(model, str(path.parent))
+        _load_weights(model, path)
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise InputError(
             f"{path} needs its file of weights beside it: {first_line(error)}"
         ) from None
     return onnx.inliner.inline_local_functions(model) if model.functions else model
+
+
+def _load_weights(model: onnx.ModelProto, path: Path) -> None:
+    """onnx follows no link, but Hugging Face's cache links both files into one folder."""
+    folder, home = path.parent, path.resolve().parent
+    for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
+        if (
+            entry.key == "location"
+            and (target := (path.parent / entry.value).resolve()).parent == home
+        ):
+            folder, entry.value = home, target.name
+    onnx.load_external_data_for_model(model, str(folder))
 
 
 def _current(model: onnx.ModelProto) -> onnx.ModelProto:

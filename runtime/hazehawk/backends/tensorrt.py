@@ -64,7 +64,7 @@ class TensorRtBackend:
         store, options = EngineStore(plan.options.engines), plan.options
         self._remedy = build_command(options, precision)
         found = {
-            stage.name: store.find(stage, precision, here, options.size, self._remedy)
+            stage.name: store.find(stage, precision, here, plan.size, self._remedy)
             for stage in plan.stages
         }
         self.input_sizes: Sequence[Size] = [engine.input_wh for engine in found["detect"]]

@@ -77,7 +77,7 @@ struct Rules {
 };
 
 // What a `boxes` detector adds to the rules.
-enum { AREA, LINEAR, ANTIALIASED };
+enum { AREA, LINEAR };  // any other filter is antialiased
 struct BoxRules {
   int rows, best_class, centred, filter;
 };
