@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import logging
-import re
 import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,17 +16,15 @@ from hazehawk.bundle import bundle_files
 from hazehawk.errors import InputError
 from hazehawk.files import OutputGuard
 from hazehawk.frames import Result
-from hazehawk.geo import Replay
-from hazehawk.geo.flags import flag, geo_options, geo_settings, pop_geo_options
+from hazehawk.geo.flags import flag, geo_options, pop_geo_options
 from hazehawk.geo.geojson import geojson_sink
-from hazehawk.geo.tlog import parse_time, read_tlog
 from hazehawk.images import IMAGE_SUFFIXES
+from hazehawk.inputs import Input, open_input
 from hazehawk.options import CHOICES, Options
-from hazehawk.picture import Size, check_size
-from hazehawk.pipeline import Pipeline, Source
+from hazehawk.picture import Size, parse_size
 from hazehawk.progress import track
 from hazehawk.sinks import PngFolder, VideoWriter, record_sink
-from hazehawk.sources import VIDEO_SUFFIXES, Files, is_still
+from hazehawk.sources import VIDEO_SUFFIXES, Files
 from hazehawk.stopping import deferred_interrupt
 
 log = logging.getLogger("hazehawk")
@@ -53,22 +49,12 @@ _HELP = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class _Feed:
-    """What a command reads."""
-
-    frames: Source
-    inputs: list[Path]  # never to be overwritten
-    total: int | None
-    replay: Replay | None = None
-
-
 def frame_size(text: str) -> Size:
     """The type of a WxH option."""
-    if not (match := re.fullmatch(r"(\d{1,9})[xX](\d{1,9})", text.strip())):
-        raise click.BadParameter(f"{text!r} is not a size such as 1920x1080")
-    check_size(int(match[1]), int(match[2]), "a frame")
-    return int(match[1]), int(match[2])
+    try:
+        return parse_size(text)
+    except InputError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def pipeline_options(*names: str) -> Callable[[F], F]:
@@ -89,7 +75,7 @@ def pipeline_options(*names: str) -> Callable[[F], F]:
 
 
 @click.command()
-@click.argument("source", type=PATH)
+@click.argument("source")
 @click.option("--out", type=PATH, metavar="FILE.jsonl", help="Records; standard output by default.")
 @click.option("--video", type=PATH, metavar="FILE.mp4", help="The enhanced frames, with boxes.")
 @pipeline_options()
@@ -98,16 +84,21 @@ def pipeline_options(*names: str) -> Callable[[F], F]:
 @click.option("--start-time", metavar="TIME", help="The first frame's, as 2026-07-05T08:30:00Z.")
 @click.option("--system-id", type=click.IntRange(1, 255), default=1, help="The log's vehicle.")
 @geo_options
+@click.option("--as-recorded", is_flag=True, help="Replay a recording's results, not its frames.")
 def run(
-    source: Path, out: Path | None, video: Path | None, geojson: Path | None, **options: Any
+    source: str, out: Path | None, video: Path | None, geojson: Path | None, **options: Any
 ) -> None:
-    """Detect in an image, a video or a folder: one JSON record per frame."""
+    """Detect in an image, a video, a folder, a camera or a recording: a JSON record a frame."""
     camera = pop_geo_options(options)
-    tlog, start_time, system_id = map(options.pop, ("telemetry", "start_time", "system_id"))
-    feed = _open_feed(source, tlog, start_time, system_id, camera)
+    names = "telemetry", "start_time", "system_id", "as_recorded"
+    feed = open_input(source, camera, **{name: options.pop(name) for name in names})
+    if not feed.detects and (video or Options(**options) != Options()):
+        raise InputError(
+            "--video and the model's options need frames, and only results are being replayed"
+        )
     out = None if out == Path("-") else out
     models = (options[name] for name in ("model", "dehaze", "illumination"))
-    guard = OutputGuard([*feed.inputs, *(file for model in models for file in bundle_files(model))])
+    guard = OutputGuard([*feed.paths, *(file for model in models for file in bundle_files(model))])
     if out:
         guard.claim(out, "--out")
         if out.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES:
@@ -118,32 +109,15 @@ def run(
         guard.claim(video, "--video")
         writers.append(sinks.enter_context(VideoWriter(video)).write_result)
     if geojson:
-        if not feed.replay:
-            raise InputError("--geojson needs positions: give --telemetry")
+        if not feed.replays:
+            raise InputError(
+                "--geojson needs positions: give --telemetry, or a recording with them"
+            )
         guard.claim(geojson, "--geojson")
         writers.append(sinks.enter_context(geojson_sink(geojson)))
         options["track"] = True
     live = bool(out) or not sys.stdout.isatty()
     _drain(feed, options, writers, sinks, pictures=bool(video or geojson), live=live)
-
-
-def _open_feed(
-    source: Path, tlog: Path | None, start_time: str | None, system_id: int, camera: dict[str, Any]
-) -> _Feed:
-    files = Files(source)
-    if not tlog:
-        if name := "start_time" if start_time else next(iter(camera), None):
-            raise InputError(f"{flag(name)} is for geolocation, which needs --telemetry")
-        return _Feed(files, files.files, files.frame_count())
-    if len(files) > 1 or is_still(files.files[0]):
-        raise InputError(f"--telemetry goes with one video, which {source} is not")
-    if not start_time:
-        raise InputError("--telemetry needs the video's --start-time, as 2026-07-05T08:30:00Z")
-    settings, start_ns = geo_settings(camera), parse_time(start_time)
-    messages = read_tlog(tlog, system_id, start_ns)
-    replay = Replay(settings, messages, system_id=system_id, start_ns=start_ns)
-    inputs = [*files.files, tlog, *filter(None, [settings.calibration])]
-    return _Feed(files, inputs, files.frame_count(), replay)
 
 
 @click.command()
@@ -158,12 +132,11 @@ def enhance(source: Path, out: Path, **options: Any) -> None:
     def write(result: Result) -> None:
         folder.write(result.image(), result.source, None if result.is_still else result.frame)
 
-    feed = _Feed(files, files.files, files.frame_count())
-    _drain(feed, options, [write], ExitStack(), pictures=True, live=True)
+    _drain(Input.of_files(files), options, [write], ExitStack(), pictures=True, live=True)
 
 
 def _drain(
-    feed: _Feed,
+    feed: Input,
     options: dict[str, Any],
     writers: list[Callable[[Result], None]],
     sinks: ExitStack,
@@ -172,16 +145,14 @@ def _drain(
     live: bool,
 ) -> None:
     """Hand every result to the writers. Their `sinks` close whole after bad input or Ctrl-C too."""
-    count, fault = 0, None
-    with deferred_interrupt() as stop, sinks, Pipeline(**options) as pipeline:
-        started_s = time.monotonic()
-        with closing(pipeline.stream(feed.frames, pictures=pictures)) as results:
+    count, started_s, fault = 0, 0.0, None
+    with deferred_interrupt() as stop, sinks:
+        with closing(feed.results(options, pictures)) as results:
             try:
                 for result in track(results, "Frames", feed.total, live=live):
-                    if not count:
-                        log.info("Running %s.", pipeline)
-                    if feed.replay:
-                        result = feed.replay.locate(result)
+                    started_s = started_s or time.monotonic()
+                    if replay := feed.replays.get(result.source):
+                        result = replay.locate(result)
                     for write in writers:
                         write(result)
                     count += 1
@@ -191,8 +162,10 @@ def _drain(
                 fault = error
         if count > 1:
             elapsed_s = time.monotonic() - started_s
-            log.info("%d frames in %.1f s, %.0f a second.", count, elapsed_s, count / elapsed_s)
-        if feed.replay:
-            feed.replay.log_summary()
+            log.info(
+                "%d frames in %.1f s, %.0f a second.", count, elapsed_s, (count - 1) / elapsed_s
+            )
+        for replay in feed.replays.values():
+            replay.log_summary()
     if fault:
         raise fault

@@ -15,6 +15,7 @@ from hazehawk.picture import Picture, Pixels
 from hazehawk.tone import Correction, Smoother
 
 RECORD_VERSION = 1
+SIGHTED = ("ok", "late", "max_det")  # the statuses of a frame that showed the scene
 
 
 class Span(NamedTuple):
@@ -92,7 +93,7 @@ class Result:
     correction: Correction
     is_still: bool
     picture: Picture | None = None  # kept only on request: a list of results stays small
-    status: str = "ok"  # or "non_finite": a network gave NaN, and the frame was not seen
+    status: str = "ok"  # "non_finite" if a network gave NaN; a live camera has more
     capture_ns: int | None = None
     geo: Geo | None = None
 
@@ -112,6 +113,11 @@ class Result:
             found if finite else Detections.empty(found.classes), correction,
             frame.smoother is None, picture, "ok" if finite else "non_finite", frame.capture_ns,
         )  # fmt: skip
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether the detections say nothing of the scene."""
+        return self.status not in SIGHTED
 
     @property
     def enhanced(self) -> tuple[str, ...]:

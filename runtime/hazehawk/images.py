@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 import zipfile
 from pathlib import Path
-from typing import cast
+from typing import IO, cast
 
 import cv2
 import numpy as np
@@ -30,25 +30,37 @@ warnings.filterwarnings("ignore", module=r"PIL\.")
 def read_image(path: Path | zipfile.Path, long_side: int | None = None) -> Picture:
     """The image as displayed. A JPEG is decoded no larger than `long_side` needs, if given."""
     try:
-        with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
+        file = path.open("rb")
+    except (OSError, zipfile.BadZipFile) as error:
+        raise _unreadable(str(path), error) from None
+    with file:
+        return decode_image(file, str(path), long_side)
+
+
+def decode_image(file: IO[bytes], name: str, long_side: int | None = None) -> Picture:
+    try:
+        with Image.open(file, formats=_FORMATS) as image:
             width, height = image.size
-            check_size(width, height, str(path))
+            check_size(width, height, name)
             if long_side:
                 image.draft(None, fit(image.size, long_side))
             turned = image.getexif().get(Exif.Orientation) in _TRANSPOSING_ORIENTATIONS
             if turned and image.format != "TIFF":  # Pillow gives a TIFF's size as displayed
                 width, height = height, width
             ImageOps.exif_transpose(image, in_place=True)
-            return Picture((_to_bgr(image, str(path)),), (width, height))
+            return Picture((_to_bgr(image, name),), (width, height))
     except InputError:
         raise
     except UnidentifiedImageError:
-        raise InputError(f"{path} is empty or not an image") from None
+        raise InputError(f"{name} is empty or not an image") from None
     except Image.DecompressionBombError:
-        raise InputError(f"{path} exceeds the limit of {MAX_PIXELS // 10**6} megapixels") from None
+        raise InputError(f"{name} exceeds the limit of {MAX_PIXELS // 10**6} megapixels") from None
     except (OSError, SyntaxError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"{path} cannot be read: {cause}") from None
+        raise _unreadable(name, error) from None
+
+
+def _unreadable(name: str, error: Exception) -> InputError:
+    return InputError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}")
 
 
 def is_image(path: Path) -> bool:

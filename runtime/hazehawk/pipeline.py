@@ -20,8 +20,9 @@ from hazehawk.cascades import Cascade, open_cascade
 from hazehawk.detections import Detections
 from hazehawk.errors import InputError, SetupError
 from hazehawk.frames import Frame, Result
+from hazehawk.live.address import is_live, parse_address
 from hazehawk.options import Options
-from hazehawk.picture import Picture, Pixels, carve, check_size
+from hazehawk.picture import Picture, Pixels, carve, plane_shapes
 from hazehawk.plan import Plan
 from hazehawk.sources import Files
 from hazehawk.tone import Smoother
@@ -67,10 +68,16 @@ class Pipeline:
         """A result for every frame of a file, a folder or an iterable, in order.
 
         Damaged files cost only their own bad frames: after the last good one, `InputError` names
-        them. With `pictures`, each result keeps its frame, for `Result.image`.
+        them. With `pictures`, each result keeps its frame, for `Result.image`. A camera's address
+        gives its newest frame's result each time, without end.
         """
         if isinstance(source, np.ndarray) and source.ndim != 4:
             raise InputError("stream takes a path or several images; for one image, call detect")
+        if isinstance(source, str | os.PathLike) and is_live(source):
+            from hazehawk.live.watch import watch
+
+            seen = watch(parse_address(os.fspath(source)), self)
+            return seen if pictures else (replace(result, picture=None) for result in seen)
         if isinstance(source, str | os.PathLike):
             source = Files(source)
         if isinstance(source, Files):
@@ -87,16 +94,7 @@ class Pipeline:
 
         Write it again only after its result is back. `colour` is as for `Picture.from_planes`.
         """
-        check_size(width, height, "the picture")
-        chroma = (height + 1) // 2, (width + 1) // 2
-        layouts: dict[str, list[tuple[int, ...]]] = {
-            "bgr": [(height, width, 3)],
-            "nv12": [(height, width), (*chroma, 2)],
-            "i420": [(height, width), chroma, chroma],
-        }
-        if layout not in layouts:
-            raise InputError(f"layout must be one of {', '.join(layouts)}, not {layout!r}")
-        shapes = layouts[layout]
+        shapes = plane_shapes(layout, width, height)
         block = self._open().buffer(sum(map(math.prod, shapes)))
         return Picture.from_planes(*carve(block, shapes), **colour)
 
@@ -173,6 +171,5 @@ def _frame(item: Image | Frame, index: int, kept: bool) -> Frame:
     frame = item if isinstance(item, Frame) else Frame(_picture(item), index=index)
     if kept and isinstance(frame.picture, Picture) and not frame.picture.on_gpu:
         # The caller may fill its buffer again.
-        planes = tuple(plane.copy() for plane in frame.picture.planes)
-        return replace(frame, picture=replace(frame.picture, planes=planes))
+        return replace(frame, picture=frame.picture.copy())
     return frame

@@ -71,6 +71,8 @@ class VideoWriter(ExitStack):
 
     def write_result(self, result: Result) -> None:
         """Several sources follow one another, each fitted into the first one's size."""
+        if result.status == "no_video":
+            return
         if result.source != self._source:
             self._source, self._start_s = result.source, self._last_s + self._shown_s
         self._last_s = self._start_s + result.time_s

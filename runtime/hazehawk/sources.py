@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -32,6 +33,8 @@ class Files:
                 self.path, IMAGE_SUFFIXES | VIDEO_SUFFIXES | _UNSUPPORTED_SUFFIXES
             )
         elif not self.path.exists():
+            if re.match(r"\w+:/", str(path)):  # it may hold a password
+                raise InputError("a camera's address works in run and serve; this needs files")
             raise InputError(f"{path} does not exist")
         elif not self.path.is_file():
             raise InputError(f"{path} is not a regular file or a folder")

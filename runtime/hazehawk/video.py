@@ -101,8 +101,9 @@ def open_container(
     timeout: tuple[float, float] | None = None,
 ) -> InputContainer:
     """`timeout` is the seconds for opening, and for each read."""
-    keywords = {"format": demuxer, "options": _LIMITS | options, "timeout": timeout} | _LENIENT_TAGS
-    return cast(InputContainer, av.open(source, "r", **keywords))
+    keywords = _LENIENT_TAGS | {"timeout": timeout}
+
+    return cast(InputContainer, av.open(source, "r", demuxer, _LIMITS | options, **keywords))
 
 
 def video_stream(container: InputContainer, name: str) -> VideoStream:

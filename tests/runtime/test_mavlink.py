@@ -17,6 +17,7 @@ from hazehawk.geo import GeoSettings, Locator, Telemetry
 from hazehawk.mavlink import MavlinkCamera, MavlinkSettings
 from hazehawk.mavlink.protocol import Camera
 from hazehawk.packets import Splitter
+from hazehawk_bench.rig import free_port, until
 
 STATION = (255, 190)
 SCENE = found(
@@ -33,20 +34,6 @@ def located(detections):
     telemetry = Telemetry()
     telemetry.feed(pose(50), 0)
     return Locator(GeoSettings(fov_deg=70, pitch_deg=-90), telemetry).locate(result(detections, 0))
-
-
-def until(condition):
-    deadline_s = time.monotonic() + WAIT_S
-    while not (value := condition()):
-        assert time.monotonic() < deadline_s
-        time.sleep(0.02)
-    return value
-
-
-def free_port():
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class Peer:

@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from hazehawk.checks import check_range
 from hazehawk.errors import InputError
+from hazehawk.geo import GeoSettings
 from hazehawk.live.address import Address, parse_address
 from hazehawk.live.camera import TIMEOUT_S
+from hazehawk.mavlink import MavlinkSettings
 from hazehawk.options import MAX_DET_RANGE, Options
 from hazehawk.picture import Size, parse_size
 
@@ -21,11 +24,6 @@ MAX_CAMERAS = 16
 _MAX_NAME_BYTES = 64
 _MIN_TOKEN = 16
 _MAX_SOCKET_PATH = 107  # the kernel's limit
-
-
-def _within(name: str, value: float, low: float, high: float) -> None:
-    if not low <= value <= high:
-        raise InputError(f"{name} must be from {low:g} to {high:g}, not {value:g}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,12 +63,13 @@ class CameraSettings(Tuning):
     source: str = field(repr=False)
     frame: str = "1920x1080"  # the size that engines are built and warmed up for
     timeout_s: float = TIMEOUT_S
+    geo: GeoSettings | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not (self.name.isprintable() and 0 < len(self.name.encode()) <= _MAX_NAME_BYTES):
             raise InputError(f"name must be printable text of 1 to {_MAX_NAME_BYTES} bytes")
-        _within("timeout_s", self.timeout_s, 0.1, 60)
+        check_range("timeout_s", self.timeout_s, 0.1, 60)
         _ = self.address, self.frame_wh
 
     @property
@@ -131,9 +130,14 @@ class Recording:
     segment_s: float = 60.0
 
     def __post_init__(self) -> None:
-        _within("max_mb", self.max_mb, 0.1, 1e9)
-        _within("frames_fps", self.frames_fps, 0, 240)
-        _within("segment_s", self.segment_s, 1, 3600)
+        check_range("max_mb", self.max_mb, 0.1, 1e9)
+        check_range("frames_fps", self.frames_fps, 0, 240)
+        check_range("segment_s", self.segment_s, 1, 3600)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mavlink(MavlinkSettings):
+    camera: str | None = None  # the one that the ground station sees; by default the first
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,11 +148,12 @@ class Config:
     sockets: Sockets = field(default_factory=Sockets)
     http: Http | None = None
     recording: Recording | None = None
+    mavlink: Mavlink | None = None
 
     def __post_init__(self) -> None:
         if self.version != VERSION:
             raise InputError(f"its version is {self.version}; upgrade hazehawk")
-        _within("the number of cameras", len(self.camera), 1, MAX_CAMERAS)
+        check_range("the number of cameras", len(self.camera), 1, MAX_CAMERAS)
         names = [camera.name for camera in self.camera]
         ports = [(a.target, a.port) for c in self.camera if (a := c.address).listens]
         for what, values in (("name", names), ("address", ports)):
@@ -156,9 +161,19 @@ class Config:
                 raise InputError(f"two cameras have the {what} {twice[0]!r}")
         if not self.sockets.frames and any(c.address.kind == "push" for c in self.camera):
             raise InputError("a pushed camera needs a socket: set frames under [sockets]")
+        if not self.mavlink and any(camera.geo for camera in self.camera):
+            raise InputError("[camera.geo] needs telemetry: add a [mavlink] table")
+        if self.linked_camera not in (None, *names):
+            raise InputError(f"mavlink: there is no camera {self.linked_camera!r}")
+
+    @property
+    def linked_camera(self) -> str | None:
+        return (self.mavlink.camera or self.camera[0].name) if self.mavlink else None
 
     def options(self, camera: CameraSettings) -> Options:
-        return Options(**self.detector.given() | camera.given(), mode="latency")
+        """Targets and finds are tracks, so MAVLink's camera tracks unless told not to."""
+        implied: dict[str, Any] = {"mode": "latency", "track": camera.name == self.linked_camera}
+        return Options(**implied | self.detector.given() | camera.given())
 
     def shared_options(self, camera: CameraSettings) -> Options:
         """Those of the one pipeline that serves all cameras which differ only in what they keep."""

@@ -14,8 +14,10 @@ import pydantic
 import tomli
 
 from hazehawk.bundle import SHIPPED
-from hazehawk.daemon.config import Config
+from hazehawk.daemon.config import CameraSettings, Config, Mavlink
 from hazehawk.errors import InputError
+from hazehawk.geo.lens import read_lens
+from hazehawk.options import Options
 from hazehawk.plan import Plan
 
 _MAX_BYTES = 1 << 20
@@ -34,7 +36,7 @@ def load_config(path: Path) -> Config:
             json.dumps(table, default=str), strict=True
         )
         for camera in config.camera:
-            Plan.of(config.options(camera))
+            _check_files(config, camera)
         return config
     except UnicodeDecodeError:
         cause = "it is not UTF-8 text"
@@ -47,6 +49,19 @@ def load_config(path: Path) -> Config:
     except (tomli.TOMLDecodeError, InputError) as error:
         cause = str(error)
     raise InputError(f"{path}: {cause}")
+
+
+def _check_files(config: Config, camera: CameraSettings) -> None:
+    """The camera's model and calibration load, and the classes named for it exist."""
+    classes = Plan.of(config.options(camera)).selection.classes
+    if camera.geo and camera.geo.calibration:
+        read_lens(camera.geo.calibration)
+    link = config.mavlink
+    if link and camera.name == config.linked_camera and link.announce:
+        if link.announce != Mavlink().announce:
+            Options(classes=link.announce).wanted(classes)
+        elif not set(link.announce) & set(classes):
+            raise InputError(f"mavlink: set announce to some of {', '.join(classes)}, or to []")
 
 
 def _prepared(value: Any, hint: Any, where: tuple[str | int, ...], folder: Path) -> Any:

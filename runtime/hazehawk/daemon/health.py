@@ -92,6 +92,8 @@ class _Metrics(Collector):
         yield CounterMetricFamily(
             "hazehawk_skipped_records", "Not sent to slow subscribers.", subscribers["dropped"]
         )
+        if link := health.get("mavlink"):
+            yield GaugeMetricFamily("hazehawk_mavlink_ok", "1 if heard.", link["status"] == "ok")
         if recording := health.get("recording"):
             ok = recording["status"] == "ok"
             yield GaugeMetricFamily("hazehawk_recording_ok", "1 if all is recorded.", ok)

@@ -7,7 +7,7 @@ import json
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from hazehawk import machine
 from hazehawk.daemon.config import Config, Http
@@ -38,6 +38,12 @@ def preflight(config: Config) -> Iterator[Finding]:
         )
     if config.recording:
         yield _judge_recording(health.get("recording", {"status": "not in the running daemon"}))
+    if config.mavlink:
+        link = health.get("mavlink", {"status": "not in the running daemon"})
+        level: Literal["ok", "problem"] = "ok" if link["status"] == "ok" else "problem"
+        yield Finding(
+            level, "MAVLink", f"{config.mavlink.url}: {link.get('error') or link['status']}"
+        )
 
 
 def _running_health(settings: Http) -> dict[str, Any] | None:

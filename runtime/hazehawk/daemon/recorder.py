@@ -24,7 +24,7 @@ from hazehawk.daemon import ros
 from hazehawk.daemon.config import Recording
 from hazehawk.daemon.segment import Segment, most_bytes, sync_folder
 from hazehawk.errors import InputError
-from hazehawk.frames import Result
+from hazehawk.frames import SIGHTED, Result
 from hazehawk.picture import Picture
 
 log = logging.getLogger("hazehawk")
@@ -42,8 +42,8 @@ _JPEG = [cv2.IMWRITE_JPEG_QUALITY, 85]
 class Recorder:
     """Nothing here waits for the disk, or raises, on the caller's thread."""
 
-    def __init__(self, settings: Recording, *, rehearse: bool = False) -> None:
-        """A rehearsal measures the rate of a recording, and keeps nothing."""
+    def __init__(self, settings: Recording, about: dict[str, Any], *, rehearse: bool) -> None:
+        """Every segment holds `about`. A rehearsal measures the rate, and keeps nothing."""
         self._settings, self._rehearse = settings, rehearse
         settings.folder.mkdir(parents=True, exist_ok=True)
         if not os.access(settings.folder, os.W_OK):
@@ -53,6 +53,7 @@ class Recorder:
         self._frame_room = _FRAME_SHARE * min(self._room, self._free())
         # Fixed, so that a step of the wall clock cannot reorder a flight.
         self._epoch_ns = time.time_ns() - time.monotonic_ns()
+        self._about = json.dumps(about | {"monotonic_to_stamp_ns": self._epoch_ns})
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._frame_slots = threading.Semaphore(_MAX_QUEUED_FRAMES)
         self._frame_due_s: dict[str, float] = {}
@@ -165,7 +166,7 @@ class Recorder:
         topic = topic_of(record["source"])
         self._add(f"{topic}/record", ros.TEXT, ros.text(line.decode().rstrip()), stamp_ns)
         # An empty array would read as an empty scene.
-        if record["detections"] or record["status"] in ("ok", "late"):
+        if record["detections"] or record["status"] in SIGHTED:
             content = ros.detections(record, stamp_ns)
             self._add(f"{topic}/detections", ros.DETECTIONS, content, stamp_ns)
 
@@ -180,7 +181,9 @@ class Recorder:
         if self._limit == "full" or now_s - self._failed_s < _RETRY_S:
             self.dropped += 1
             return
-        room = (self._frame_room if is_frame else self._room) - self._closed_bytes
+        room = (
+            (self._frame_room if is_frame else self._room) - self._closed_bytes - len(self._about)
+        )
         if self._segment and self._segment.size_with(topic, content) > room:
             self._segment.sync()  # compressed, what is pending may leave room after all
         size = self._segment.size_with(topic, content) if self._segment else most_bytes(content)
@@ -188,8 +191,7 @@ class Recorder:
             self._give_up("no_frames" if is_frame else "full")
             return
         if not self._segment:
-            about = {"monotonic_to_stamp_ns": str(self._epoch_ns)}
-            self._segment, self._opened_s = Segment(self._next_path(), about), now_s
+            self._segment, self._opened_s = Segment(self._next_path(), self._about), now_s
         self._segment.add(topic, message_type, content, stamp_ns)
 
     def _give_up(self, limit: str) -> None:

@@ -74,6 +74,26 @@ def raw(content: bytes) -> bytes:
     return _LITTLE_ENDIAN + bytes(8) + _sequence(content)
 
 
+def read_text(message: bytes) -> str:
+    return _read_sequence(message, 4)[0][:-1].decode()
+
+
+def read_jpeg(message: bytes) -> tuple[str, bytes]:
+    """The camera's name, and the file."""
+    camera, at = _read_sequence(message, 12)
+    return camera[:-1].decode(), _read_sequence(message, _read_sequence(message, at)[1])[0]
+
+
+def read_raw(message: bytes) -> bytes:
+    return _read_sequence(message, 12)[0]
+
+
+def _read_sequence(message: bytes, at: int) -> tuple[bytes, int]:
+    """Its content, and where the next field starts."""
+    (length,) = struct.unpack_from("<I", message, at)
+    return message[at + 4 : at + 4 + length], at + 4 + length + -length % 4
+
+
 def _header(stamp_ns: int, frame_id: str) -> bytes:
     return struct.pack("<II", *divmod(stamp_ns, 10**9)) + _string(frame_id)
 

@@ -46,7 +46,7 @@ class Segment:
     closed, and holds what was synced before. Without a `path`, it is a rehearsal in memory.
     """
 
-    def __init__(self, path: Path | None, about: dict[str, str]) -> None:
+    def __init__(self, path: Path | None, flight: str) -> None:
         self._path = path
         if path:
             self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o640)
@@ -56,7 +56,7 @@ class Segment:
         self._channels: dict[str, int] = {}
         self._writer = Writer(self._pending)
         self._writer.start("ros2")
-        self._writer.add_metadata(METADATA, {"version": str(VERSION)} | about)
+        self._writer.add_metadata(METADATA, {"version": str(VERSION), "flight": flight})
 
     @property
     def written(self) -> int:

@@ -19,6 +19,7 @@ from hazehawk.daemon.preview import Preview
 from hazehawk.daemon.push import Pushers
 from hazehawk.daemon.recorder import Recorder
 from hazehawk.daemon.subscribers import Subscribers
+from hazehawk.daemon.vehicle import Vehicle, flight_facts
 from hazehawk.daemon.web import Site, tcp_listener
 from hazehawk.frames import Result
 from hazehawk.live.camera import Camera
@@ -27,7 +28,7 @@ from hazehawk.live.watch import one_round
 
 log = logging.getLogger("hazehawk")
 
-_LOOP_S, _RECORDER_S = 0.5, 0.7  # what each may take of the 2 s for stopping
+_LOOP_S, _RECORDER_S = 0.4, 0.5  # what each may take of the 2 s for stopping
 
 
 class Daemon(ExitStack):
@@ -47,6 +48,7 @@ class Daemon(ExitStack):
         self._cameras = {c.name: CameraHealth(c, self._feeds[c.name]) for c in config.camera}
         self._pipelines: list[str] = []
         self._recorder: Recorder | None = None
+        self._vehicle: Vehicle | None = None
         self._error: BaseException | None = None
         self._loop = threading.Thread(target=self._run, name="hazehawk-detector", daemon=True)
 
@@ -61,6 +63,7 @@ class Daemon(ExitStack):
     def health(self) -> dict[str, Any]:
         cameras = {name: health.report() for name, health in self._cameras.items()}
         parts = {"recording": self._recorder.health()} if self._recorder else {}
+        parts |= {"mavlink": self._vehicle.link.health()} if self._vehicle else {}
         well = all(part["status"] == "ok" for part in (*cameras.values(), *parts.values()))
         return {
             "version": 1,
@@ -96,8 +99,15 @@ class Daemon(ExitStack):
                 "The live page is at http://%s:%d/", f"[{host}]" if ":" in host else host, port
             )
         if config.recording:
-            self._recorder = Recorder(config.recording, rehearse=self._rehearse)
+            self._recorder = Recorder(
+                config.recording, flight_facts(config), rehearse=self._rehearse
+            )
             stack.callback(self._recorder.close, _RECORDER_S)
+        if config.mavlink:  # before the models load: an armed autopilot stops looking for cameras
+            self._vehicle = Vehicle(
+                config, self._recorder.record_mavlink if self._recorder else None
+            )
+            stack.enter_context(self._vehicle.link)
 
     def _run(self) -> None:
         try:
@@ -128,6 +138,7 @@ class Daemon(ExitStack):
         return cameras
 
     def _publish(self, camera: Camera, result: Result, release: Release | None) -> None:
+        result = self._vehicle.see(result) if self._vehicle else result
         assert result.capture_ns is not None
         utc_s = (time.time_ns() - time.monotonic_ns() + result.capture_ns) / 1e9
         utc = datetime.fromtimestamp(utc_s, timezone.utc).isoformat(timespec="microseconds")

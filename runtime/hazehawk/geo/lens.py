@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,16 @@ class Lens:
         focal = width / 2 / math.tan(math.radians(fov_deg) / 2)
         matrix = np.array([[focal, 0, (width - 1) / 2], [0, focal, (height - 1) / 2], [0, 0, 1]])
         return cls(matrix, np.zeros(0), size_wh)
+
+    @classmethod
+    def of_numbers(cls, numbers: dict[str, Any]) -> Lens:
+        matrix, distortion = (np.array(numbers[name], float) for name in ("matrix", "distortion"))
+        size_wh = numbers["size_wh"] and tuple(numbers["size_wh"])
+        return cls(matrix, distortion, size_wh, numbers["fisheye"])
+
+    def numbers(self) -> dict[str, Any]:
+        """Its fields, in JSON's types."""
+        return {name: np.asarray(value).tolist() for name, value in asdict(self).items()}
 
     def fits(self, size_wh: Size) -> bool:
         """A scaled frame does; a cropped or turned one does not."""

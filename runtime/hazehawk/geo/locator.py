@@ -29,9 +29,14 @@ _ACCELERATION_M_S2 = 4.0
 class Locator:
     """It reads the calibration at once, so that a bad file is an error before any frame."""
 
-    def __init__(self, settings: GeoSettings, telemetry: Telemetry) -> None:
+    def __init__(
+        self, settings: GeoSettings, telemetry: Telemetry, lens: Lens | None = None
+    ) -> None:
+        """A `lens` stands in for the calibration file."""
         self.settings, self._telemetry = settings, telemetry
-        self._lens = read_lens(Path(settings.calibration)) if settings.calibration else None
+        self._lens = lens or (
+            read_lens(Path(settings.calibration)) if settings.calibration else None
+        )
         angles_deg = settings.roll_deg, settings.pitch_deg or 0.0, settings.yaw_deg
         self._mounting = earth.from_euler(*map(math.radians, angles_deg))
 
@@ -51,7 +56,7 @@ class Locator:
 
     def _fill(self, positions: NDArray[Any], result: Result, capture_ns: int | None) -> Geo:
         settings, size_wh = self.settings, (result.width, result.height)
-        if result.status != "ok":
+        if result.is_blind:
             raise Withheld("blind")
         if capture_ns is None:
             raise Withheld("no_capture_time")

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from hazehawk.frames import Result
+from hazehawk.geo.lens import Lens
 from hazehawk.geo.locator import Locator
 from hazehawk.geo.settings import GeoSettings
 from hazehawk.geo.telemetry import Telemetry
@@ -29,10 +30,12 @@ class Replay:
         messages: Iterable[tuple[int, Message | bytes]],
         *,
         system_id: int = 1,
+        autopilot_id: int = 1,
         start_ns: int | None = None,
+        lens: Lens | None = None,
     ) -> None:
-        self._telemetry = Telemetry(system_id)
-        self._locator = Locator(settings, self._telemetry)
+        self._telemetry = Telemetry(system_id, autopilot_id)
+        self._locator = Locator(settings, self._telemetry, lens)
         self._messages, self._start_ns = iter(messages), start_ns
         self._ahead_ns = round((settings.stale_s + _LINK_DELAY_S - settings.delay_s) * 1e9)
         self._next = next(self._messages, None)

@@ -86,7 +86,7 @@ class Camera:
 
     def see(self, result: Result, now_s: float) -> None:
         self._result, self._result_s = result, now_s
-        if result.status == "ok":
+        if not result.is_blind:
             self._size_wh = result.width, result.height
         self.target.see(result, now_s)
         self._finds.see(result, now_s)
@@ -162,7 +162,7 @@ class Camera:
         if not all(0 <= value <= 1 for value in asked):
             return _DENIED
         result = self._result
-        if not result or result.status != "ok" or now_s - self._result_s > LOST_S:
+        if not result or result.is_blind or now_s - self._result_s > LOST_S:
             return _NOT_NOW
         if result.detections.track_ids is None:
             return _UNSUPPORTED

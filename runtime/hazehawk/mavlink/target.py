@@ -43,7 +43,7 @@ class Target:
 
     def see(self, result: Result, now_s: float) -> None:
         found, self._in_view = result.detections, False
-        if not self.mode or result.status != "ok" or found.track_ids is None:
+        if not self.mode or result.is_blind or found.track_ids is None:
             return
         boxes = found.boxes_xyxy / ((result.width, result.height) * 2)
         if not self.number and now_s - self._asked_s < _SEARCH_S:

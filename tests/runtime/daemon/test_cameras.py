@@ -1,14 +1,18 @@
 """Live sources, from real servers, through the real daemon."""
 
+import json
 import os
 import signal
 import socket
+import subprocess
 import time
 from pathlib import Path
 
 import pytest
 
 from hazehawk_bench.rig import (
+    COMMAND,
+    Process,
     Served,
     camera_table,
     free_port,
@@ -17,7 +21,7 @@ from hazehawk_bench.rig import (
     udp_camera,
     until,
 )
-from support import needs_program
+from support import needs_program, refused
 
 pytestmark = needs_program("ffmpeg", "gst-launch-1.0")
 GST = "gst:videotestsrc is-live=true {} ! video/x-raw,width=320,height=180,framerate=10/1"
@@ -116,3 +120,17 @@ def test_frames_that_waited_in_a_socket_are_not_passed_off_as_fresh(tmp_path):
             since_s = (record["frame"] - before["frame"]) / 20  # by the camera's own rate
             assert (record["capture_ns"] - before["capture_ns"]) / 1e9 < since_s + 0.3
         assert daemon.health()["cameras"]["front"]["dropped"] >= 15
+
+
+def test_run_reads_a_camera_until_it_is_interrupted(tmp_path):
+    url = f"udp://127.0.0.1:{free_port()}"
+    words = [*COMMAND, "run", url, "--size", "128", "--video", tmp_path / "a.mp4"]
+    with Process(words, stdout=subprocess.PIPE, text=True) as run:
+        assert json.loads(next(run.stdout))["status"] == "no_video"
+        with udp_camera(url):
+            record = next(r for r in map(json.loads, run.stdout) if r["status"] == "ok")
+            run.send_signal(signal.SIGINT)
+            assert run.wait(20) == 130
+    assert (record["source"], record["width"]) == (url, 320)
+    assert (tmp_path / "a.mp4").stat().st_size
+    assert "hunter2" not in refused("enhance", "rtsp://a:hunter2@127.0.0.1", "--out", tmp_path)

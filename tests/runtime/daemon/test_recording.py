@@ -13,6 +13,7 @@ from rosbags.highlevel import AnyReader
 
 from hazehawk.client import Client
 from hazehawk_bench.rig import PATIENCE_S, Served, camera_table, until
+from support import cli, records
 
 NAME = "1 <b>é"
 TOPIC = "/x31x20x3cbx3exe9"
@@ -85,6 +86,15 @@ def test_a_killed_daemon_leaves_whole_files_and_restarts_beside_them(tmp_path, i
         list(fly(daemon, image, [99]))
         until(lambda: daemon.health()["recording"]["bytes"])
     assert segment.read_bytes() == content and (tmp_path / "flights/flight-0002").is_dir()
+
+    def replayed(damaged):
+        (tmp_path / "cut.mcap").write_bytes(damaged)
+        return records(cli("run", tmp_path / "cut.mcap").stdout)
+
+    whole, kept = replayed(content), len(content) - 100
+    for damaged in (content[:kept], content[:kept] + bytes(8192)):
+        rest = replayed(damaged)
+        assert rest == whole[: len(rest)] and whole[-1]["time_s"] - rest[-1]["time_s"] < 2
 
 
 def test_the_cap_costs_frames_then_detections_and_never_an_earlier_flight(tmp_path, image):
