@@ -61,6 +61,11 @@ class Dataset:
     samples: tuple[Sample, ...]
     part: str = ""  # the name of the split that this is, if it was chosen from several
 
+    def is_greyscale(self) -> bool:
+        """Judged by 16 images spread over it, of which none may show colour."""
+        probes = (s.read(64).bgr((64, 64)) for s in self.samples[:: len(self.samples) // 16 + 1])
+        return all(np.ptp(image, axis=2).mean() < 1 for image in probes)
+
     def hold_out(self) -> tuple[Dataset, Dataset]:
         """Four fifths to train on and one to evaluate on, decided by the names alone.
 
