@@ -47,7 +47,8 @@ def open_runner(job: Job) -> tuple[Runner, dict[str, Any]]:
                 Frame(Picture.from_array(a))
                 for a in itertools.islice(itertools.cycle(stills), limit)
             )
-        return itertools.islice(Files(job["source"]).frames(options.size), limit)
+        long_side = None if options.tile else options.size
+        return itertools.islice(Files(job["source"]).frames(long_side), limit)
 
     if job["subject"] == "decode":
         return lambda limit, _: _timed(frames(limit), lambda frame: frame.read()), {}

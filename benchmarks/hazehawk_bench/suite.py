@@ -71,7 +71,7 @@ class Suite:
 
     def _run(self) -> dict[str, Any]:
         plans = [Plan.of(options) for options in self.setups]
-        dataset = open_dataset(self.accuracy) if self.accuracy else None
+        dataset = open_dataset(self.accuracy, evaluating=True) if self.accuracy else None
         results: list[_Row] = []
         scores: dict[tuple[str, int], float | None] = {}
         for interface, size_wh in itertools.product(self.interfaces, self.frames_wh):

@@ -16,7 +16,7 @@ from PIL import Image
 from PIL.ExifTags import Base as Exif
 
 from hazehawk.errors import InputError
-from hazehawk.images import _FORMATS, IMAGE_SUFFIXES, read_image
+from hazehawk.images import PILLOW_FORMATS, IMAGE_SUFFIXES, read_image
 from hazehawk.picture import Floats, Size
 from hazehawk_data.dataset import IGNORED, Dataset, Sample, class_key
 
@@ -218,7 +218,7 @@ def _as_displayed(item: Labelled) -> Floats:
 def _header(path: Path) -> tuple[Size, int]:
     """The size as displayed and the EXIF orientation, without decoding."""
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with Image.open(path, formats=PILLOW_FORMATS) as image:
             # The base class's method, since a PNG's own decodes it.
             orientation = Image.Image.getexif(image).get(Exif.Orientation, 1)
             turned = orientation in _MIRRORED_XY and image.format != "TIFF"

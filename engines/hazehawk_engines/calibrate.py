@@ -19,6 +19,7 @@ from hazehawk.plan import Plan
 from hazehawk.progress import track
 from hazehawk.sources import Files
 from hazehawk_data.degrade import Condition, degrade
+from hazehawk_data.readers import needs_reading, open_dataset
 from hazehawk_engines.half import load_graph
 from hazehawk_engines.quantise import Ranges, activations
 
@@ -82,6 +83,10 @@ def calibrate(plan: Plan, source: Path) -> dict[StageName, Ranges]:
 
 def sample_pictures(source: Path, long_side: int) -> Iterator[Picture]:
     """An even sample of a file's, a folder's or a dataset's pictures."""
+    if needs_reading(source):
+        samples = open_dataset(source).samples
+        yield from (sample.read(long_side) for sample in samples[:: -(-len(samples) // MAX_FILES)])
+        return
     paths = Files(source / "images" if (source / "images").is_dir() else source).files
     for path in paths[:: -(-len(paths) // MAX_FILES)]:
         files = Files(path)

@@ -17,10 +17,10 @@ from onnx.shape_inference import InferenceError
 
 from hazehawk.backends import first_line
 from hazehawk.bundle import SPARSE, STAGES, Stage, load_bundle, write_bundle
-from hazehawk.errors import InputError
 from hazehawk.files import require_unused
 from hazehawk.options import Options
 from hazehawk.plan import Plan
+from hazehawk_data.readers import split_path
 from hazehawk_engines.calibrate import calibrate
 from hazehawk_engines.half import load_graph, to_half
 from hazehawk_engines.quantise import quantise_for_cpu
@@ -31,8 +31,8 @@ log = logging.getLogger("hazehawk")
 def check_paths(out: Path, calibration: Path | None) -> None:
     """What can be refused before any slow work."""
     require_unused(out)
-    if calibration and not calibration.exists():
-        raise InputError(f"{calibration} does not exist")
+    if calibration:
+        split_path(calibration)
 
 
 def assemble(
@@ -40,16 +40,19 @@ def assemble(
     out: Path,
     calibration: Path | None,
     sparse: bytes | None = None,
+    fill: bool = True,
 ) -> None:
     """Write a bundle of these stages with their FP32 graphs, and `flight`'s for those not given.
 
-    `sparse` is the detector's sparse graph, if it has one.
+    `sparse` is the detector's sparse graph, if it has one. Without `fill`, no stage is added.
     """
     stages = {stage.name: (stage, graph) for stage, graph in given}
-    for name in set(STAGES) - stages.keys():
+    if not fill:
+        log.info("The detector learnt from greyscale images, so flight's enhancers are left out.")
+    for name in set(STAGES) - stages.keys() if fill else ():
         shipped = load_bundle("flight")[name]
         stages[name] = shipped, shipped.graphs["fp32"].read()
-    ordered = [stages[name] for name in STAGES]
+    ordered = [stages[name] for name in STAGES if name in stages]
 
     if calibration:
         with tempfile.TemporaryDirectory() as scratch:

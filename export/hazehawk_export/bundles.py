@@ -31,7 +31,10 @@ def export_bundle(
             # Its ranges were measured when the shipped bundle was made.
             stage = replace(stage, ranges=load_bundle("flight")[stage.name].ranges)
         stages[stage.name] = stage, checkpoint
-    assemble([(stage, export_graph(c.model)) for stage, c in stages.values()], out, calibration)
+    # The enhancers take a thermal frame for haze or dusk, and cost it accuracy.
+    is_grey = "detect" in stages and stages["detect"][1].greyscale
+    graphs = [(stage, export_graph(c.model)) for stage, c in stages.values()]
+    assemble(graphs, out, calibration, fill=not is_grey)
 
 
 def _stage(checkpoint: Checkpoint) -> Stage:

@@ -20,7 +20,7 @@ IMAGE_SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .mpo .png .webp .bmp .tif .tiff .gif .avif .ppm .pgm .pnm .jp2".split()
 )
 # Named so that no file, whatever it holds, makes Pillow start Ghostscript.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
+PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
 _TRANSPOSING_ORIENTATIONS = (5, 6, 7, 8)
 
 # Pillow warns of sizes that check_size allows, and of damage that it then raises an error for.
@@ -39,7 +39,7 @@ def read_image(path: Path | zipfile.Path, long_side: int | None = None) -> Pictu
 
 def decode_image(file: IO[bytes], name: str, long_side: int | None = None) -> Picture:
     try:
-        with Image.open(file, formats=_FORMATS) as image:
+        with Image.open(file, formats=PILLOW_FORMATS) as image:
             width, height = image.size
             check_size(width, height, name)
             if long_side:
@@ -66,7 +66,7 @@ def _unreadable(name: str, error: Exception) -> InputError:
 def is_image(path: Path) -> bool:
     """Whether the file starts as an image does, whatever its name."""
     try:
-        Image.open(path, formats=_FORMATS).close()
+        Image.open(path, formats=PILLOW_FORMATS).close()
     except (OSError, Image.DecompressionBombError):
         return False
     return True

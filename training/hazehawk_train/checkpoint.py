@@ -27,10 +27,11 @@ class Checkpoint:
     model: nn.Module
     origin: str
     licence: str
+    greyscale: bool = False  # whether its last training images were
 
     def save(self, path: Path) -> None:
         config: Any = self.model.config
-        about = {"model": self.name, "config": asdict(config)}
+        about = {"model": self.name, "config": asdict(config), "greyscale": self.greyscale}
         tensors = {
             key: value.half() if value.is_floating_point() else value
             for key, value in self.model.state_dict().items()
@@ -59,7 +60,8 @@ def load_checkpoint(name_or_path: str) -> Checkpoint:
         kind = preset(about["model"])
         model = kind.network(restored(kind.config, about["config"]))
         model.load_state_dict(tensors)
-        return Checkpoint(about["model"], model.eval(), about["origin"], about["licence"])
+        grey = bool(about.get("greyscale"))
+        return Checkpoint(about["model"], model.eval(), about["origin"], about["licence"], grey)
     except (KeyError, TypeError, ValueError, RuntimeError):
         raise InputError(f"{path} does not hold a model's weights; use model.safetensors") from None
 

@@ -20,6 +20,7 @@ from hazehawk_data.readers import open_dataset
 from hazehawk_train.checkpoint import Checkpoint, load_checkpoint
 from hazehawk_train.loop import STATE_FILE, Budget, Run, read_run, train
 from hazehawk_train.models import preset
+from hazehawk_train.new_classes import inherit_head
 from hazehawk_train.settings import restored, with_settings
 from hazehawk_train.stepper import Stepper
 from hazehawk_train.task import DEFAULT_RECIPE, Preset
@@ -134,10 +135,11 @@ def _first_weights(
     origin = f"trained on {len(training.samples)} images"
     if parent:
         model.load_state_dict(_inherited(kind, parent.model, model), strict=False)
+        inherit_head(parent.model, model, training)
         origin = f"{parent.origin}; then {origin}"
         if licence != parent.licence:
             licence = f"{parent.licence}, and {licence}"
-    return Checkpoint(name, model, origin, licence)
+    return Checkpoint(name, model, origin, licence, training.is_greyscale())
 
 
 def _taught(start: Checkpoint, teacher: Checkpoint) -> Checkpoint:
