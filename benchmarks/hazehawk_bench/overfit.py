@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import click
+import numpy as np
 import torch
 
 from hazehawk.boxes import Selection
@@ -41,7 +42,7 @@ def chosen_images(dataset: Dataset) -> Dataset:
             continue
         picture = sample.read(SIZE)
         size_wh = fit(picture.size_wh, SIZE)
-        boxes = sample.boxes_xyxy / (picture.size_wh * 2) * (size_wh * 2)
+        boxes = (sample.boxes_xyxy / (picture.size_wh * 2) * (size_wh * 2)).astype(np.float32)
         if (boxes[objects, 2:] - boxes[objects, :2]).min() >= _MIN_SIDE_PX:
             image = Picture.from_array(picture.bgr(size_wh))
             chosen[sample.flight] = replace(sample, image=image, boxes_xyxy=boxes)
@@ -55,7 +56,7 @@ def chosen_images(dataset: Dataset) -> Dataset:
 @click.argument("data", type=PATH)
 @click.option("--steps", type=click.IntRange(_SCORE_EVERY), default=1500, help="The most to take.")
 def main(model: str, data: Path, steps: int) -> None:
-    """Train MODEL from scratch on plain crops, and score the whole images. Exits 1 below 80."""
+    """Train a new MODEL on plain crops, and score the whole images. Exits 1 below 80."""
     dataset, preset = chosen_images(open_dataset(data)), PRESETS[model]
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(0)

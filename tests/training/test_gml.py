@@ -10,6 +10,7 @@ from hazehawk.boxes import Selection, decode_boxes
 from hazehawk_bench.papers import size
 from hazehawk_data.dataset import IGNORED
 from hazehawk_data.render import rendered_dataset
+from hazehawk_train.checkpoint import load_checkpoint
 from hazehawk_train.crops import Crops
 from hazehawk_train.gml.geie import EdgePyramid, Sobel
 from hazehawk_train.gml.heads import BINS, STRIDES, Cells
@@ -154,3 +155,20 @@ def test_the_papers_recipe_lowers_the_loss(monkeypatch):
     stepper = Stepper(YoloGml(GmlConfig(dataset.classes, 16)), task, CPU)
     losses = [sum(stepper.step(task.recipe.rate, 1).values()) for _ in range(15)]
     assert losses[-1] < 0.9 * losses[0]
+
+
+def test_only_new_weights_take_layers_from_the_teacher():
+    dataset = rendered_dataset(2, size_wh=(320, 180))
+    preset, taught = PRESETS["yolo-gml-n"], next(load_checkpoint("flight").model.parameters())
+
+    def first_layer_after_a_batch(model, recipe):
+        task = preset.task_for(recipe)(dataset, dataset, CPU)
+        with torch.no_grad():
+            assert ("teacher" in task.losses(model, task.draw())) == bool(task.recipe.teacher)
+        return next(model.parameters()).clone()
+
+    new, used = network("yolo-gml-n", classes=10), network("yolo-gml-n", classes=10)
+    assert torch.equal(first_layer_after_a_batch(new, "quick"), taught)
+    own = first_layer_after_a_batch(used, "untaught")
+    assert not torch.equal(own, taught)
+    assert torch.equal(first_layer_after_a_batch(used, "quick"), own)

@@ -64,4 +64,5 @@ def assign(
 def _inside(points_xy: Tensor, boxes_xyxy: Tensor) -> Tensor:
     """(batch, boxes, points)."""
     (x, y), (x1, y1, x2, y2) = points_xy.T.contiguous(), boxes_xyxy[:, :, None].unbind(3)
-    return (x > x1) & (x < x2) & (y > y1) & (y < y2)
+    inside: Tensor = (x > x1) & (x < x2) & (y > y1) & (y < y2)
+    return inside

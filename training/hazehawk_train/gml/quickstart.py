@@ -49,7 +49,7 @@ class Mentor:
         assert isinstance(block, C3k2)
         if student.config.width != teacher.config.widths[0]:
             return
-        ours = [*student.stem[:2], student.stages[0].get_submodule("0")]
+        ours = [student.stem[0], student.stem[1], student.stages[0].get_submodule("0")]
         theirs = [*teacher.stem, teacher.levels[0].get_submodule("0")]
         for layer, source in zip(ours, theirs, strict=True):
             (weight, scale, shift), known = layer.parameters(), list(source.parameters())

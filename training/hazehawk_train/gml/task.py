@@ -42,12 +42,13 @@ class QuickTask(CropTask):
         batch = frames * self._grid[0] * self._grid[1]
         scales = FRAME_SIDE_PX if on_gpu else _CPU_FRAME_SIDE_PX
         super().__init__(train, aside, device, batch, side, scales, on_gpu, max_objects=side // 2)
-        self.recipe = replace(self.recipe, rate=5e-3, blend=1e-3 if on_gpu else 5e-3)
+        blend = 1e-3 if on_gpu else 5e-3
+        self.recipe = replace(self.recipe, rate=5e-3, blend=blend, replayable=False)
         self._teacher, self._started = None, False
         # The teacher's terms would pass to weights that otherwise owe nothing to VisDrone.
         if taught and train.classes == visdrone.CLASSES:
             self._teacher = Mentor(device)
-            self.recipe = replace(self.recipe, teacher=TEACHER, replayable=False)
+            self.recipe = replace(self.recipe, teacher=TEACHER)
 
     def losses(self, model: nn.Module, batch: Crops) -> dict[str, Tensor]:
         assert isinstance(model, YoloGml)
@@ -122,5 +123,6 @@ def join(crops: Tensor, rows: int, columns: int) -> Tensor:
 
 def part(mosaics: Tensor, rows: int, columns: int) -> Tensor:
     """The inverse of `join`, at any stride."""
-    tiles = mosaics.unflatten(3, (columns, -1)).unflatten(2, (rows, -1))
+    _, channels, height, width = mosaics.shape
+    tiles = mosaics.reshape(-1, channels, rows, height // rows, columns, width // columns)
     return tiles.permute(0, 2, 4, 3, 5, 1).flatten(0, 2).permute(0, 3, 1, 2)
