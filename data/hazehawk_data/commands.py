@@ -18,6 +18,13 @@ from hazehawk.sources import Files
 from hazehawk.tables import print_table
 from hazehawk_data import degrade as synthesis
 from hazehawk_data import shards
+from hazehawk_data.ablation_command import (
+    Request,
+    ablate_dataset,
+    ablate_pairs,
+    ablation_options,
+    show,
+)
 from hazehawk_data.demo import run_demo
 from hazehawk_data.evaluate import Protocol, evaluate_detection, evaluate_pairs
 from hazehawk_data.readers import open_dataset, open_pairs
@@ -34,7 +41,7 @@ seed_option = click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=
 @click.option("--condition", type=_CONDITION, required=True)
 @seed_option
 def degrade(source: Path, out: Path, condition: synthesis.Condition, seed: int) -> None:
-    """Add synthetic haze, darkness or both. A video keeps one weather throughout."""
+    """Add synthetic haze, darkness, both or smog. A video keeps one weather throughout."""
     files = Files(source)
     folder = PngFolder(out, files)
     for frame in track(files.frames(), "Frames", files.frame_count()):
@@ -79,6 +86,7 @@ def demo(out: Path, seconds: float, seed: int) -> None:
     help="COCO's rules, or those of VisDrone's toolkit.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+@ablation_options
 @pipeline_options()
 def evaluate(
     dataset: Path,
@@ -92,11 +100,18 @@ def evaluate(
 
     Of several splits it takes val, or else test; DATASET:SPLIT names another.
     """
-    pairs = open_pairs(dataset)
+    ablation, pairs = Request.pop(options), open_pairs(dataset)
     if pairs and condition:
         raise InputError(f"{dataset} holds pairs, which are degraded already; drop --degrade")
     if pairs and protocol != "coco":
         raise InputError(f"{dataset} holds pairs, which have no boxes; drop --protocol")
+    if ablation:
+        if pairs:
+            report = ablate_pairs(ablation, pairs, options)
+        else:
+            report = ablate_dataset(ablation, dataset, condition, seed, protocol, options)
+        show({"dataset": str(dataset)} | report, as_json)
+        return
     if pairs:
         report = evaluate_pairs(pairs, **options)
     else:

@@ -15,10 +15,11 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from hazehawk.picture import Pixels
+from hazehawk_data.smog import smog
 
 Array = Any  # a NumPy array or a torch tensor
 Range = tuple[float, float]
-Condition = Literal["haze", "dark", "both"]
+Condition = Literal["haze", "dark", "both", "smog"]
 
 GAMMA = 2.2
 _FIELD_KNOTS = 16
@@ -41,13 +42,13 @@ class NumpyDice:
 
     def __init__(self, seed: int, name: str = "") -> None:
         """Each name has its own sequence, so an image's fate does not depend on its neighbours."""
-        self._rng = np.random.default_rng([seed, zlib.crc32(name.encode(errors="replace"))])
+        self.rng = np.random.default_rng([seed, zlib.crc32(name.encode(errors="replace"))])
 
     def uniform(self, *shape: int) -> Array:
-        return self._rng.random(shape, np.float32)
+        return self.rng.random(shape, np.float32)
 
     def normal(self, *shape: int) -> Array:
-        return self._rng.standard_normal(shape, np.float32)
+        return self.rng.standard_normal(shape, np.float32)
 
     def ramp(self, length: int) -> Array:
         return (np.arange(length, dtype=np.float32) + 0.5) / length
@@ -182,6 +183,8 @@ def degrade(
     image_bgr: Pixels, condition: Condition, seed: int = 0, name: str = "", frame: int = 0
 ) -> Pixels:
     """The image in the weather that `seed` and `name` decide; `frame` varies only the noise."""
+    if condition == "smog":
+        return smog(image_bgr, NumpyDice(seed, f"{name}/smog").rng)
     height, width = image_bgr.shape[:2]
     haze = (
         draw_haze(NumpyDice(seed, f"{name}/haze"), 1, height, width)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hazehawk_data.degrade import (
+    GAMMA,
     Dusk,
     Haze,
     Severity,
@@ -19,7 +21,7 @@ from hazehawk_data.degrade import (
     log_between,
     smooth_field,
 )
-from hazehawk_train.bank import TorchDice
+from hazehawk_train.bank import _NIGHT_LEVEL, TorchDice
 
 # Beyond the standard ranges: thin, dim or tinted haze, views straight down, and deeper dusk.
 WIDE = Severity(
@@ -33,6 +35,7 @@ WIDE = Severity(
     vignette=(0.0, 0.8),
 )
 _WIDE_SHARE = 0.3
+_NOISE_STEPS, _NOISE_REACH = 256, 4.0  # of `_noise_table`
 _Weather = TypeVar("_Weather", Haze, Dusk)
 
 
@@ -51,6 +54,44 @@ def some_dusk(dice: TorchDice, like: Tensor, noise: tuple[float, float]) -> Dusk
     dusk = _join(draw_dusk(dice, *standard), draw_dusk(dice, *wide, WIDE))
     left = between(dice, noise, len(like))
     return replace(dusk, shot_noise=dusk.shot_noise * left**2, read_noise=dusk.read_noise * left)
+
+
+def street_haze(dice: TorchDice, like: Tensor) -> Haze:
+    """Haze seen from low down: none nearby, opaque at a horizon, and maybe a figure in front."""
+    batch, _, height, width = like.shape
+    y, x = dice.ramp(height)[:, None], dice.ramp(width)
+    horizon = between(dice, (0.0, 0.55), batch) + 0.2 * smooth_field(dice, batch, height, width)
+    distance = (1 - horizon) / (y - horizon).clamp(min=0.02) - between(dice, (0.3, 1), batch)
+    depth = (distance * log_between(dice, (0.2, 1.2), batch)).minimum(between(dice, (1, 4), batch))
+    across = (x - between(dice, (0, 1), batch)) / between(dice, (0.06, 0.3), batch)
+    down = (y - between(dice, (0.6, 1), batch)) / between(dice, (0.25, 0.6), batch)
+    figure = (across**2 + down**2 < 1) & chance(dice, 0.5, batch)
+    airlight = between(dice, (0.55, 0.97), batch) + between(dice, (-0.03, 0.03), batch, 3)
+    return Haze(torch.exp(-depth * torch.where(figure, 0.03, 1.0)), airlight)
+
+
+def flatten(dice: TorchDice, images: Tensor) -> Tensor:
+    """Like farmland: one earthy colour with faint texture, and some of the scene left standing."""
+    batch, _, height, width = images.shape
+    mean = images.mean(dim=(2, 3), keepdim=True)
+    ground = between(dice, (0.2, 0.45), batch) * log_between(dice, (0.88, 1.14), batch, 3)
+    field = smooth_field(dice, batch, height, width) + between(dice, (-0.9, -0.1), batch)
+    contrast = (between(dice, (0.12, 0.45), batch) + 2 * field.clamp(min=0)).clamp(max=1)
+    return (ground + (images - mean) * contrast).clamp(0, 1)
+
+
+def binned_dusk(dice: TorchDice, images: Tensor, dusk: Dusk, binning: Tensor) -> Tensor:
+    """`dusk.apply` on a sensor `binning` times as wide and high, scaled down again.
+
+    The sensor clips its noise at black, so averaging thins the noise but leaves a bias.
+    """
+    dimmed = images * dusk.gain
+    variance = dimmed**GAMMA * dusk.shot_noise + dusk.read_noise**2
+    unit = variance.clamp(min=1e-16) ** (0.5 / GAMMA)
+    step = (dimmed / unit * (_NOISE_STEPS / _NOISE_REACH)).clamp(max=_NOISE_STEPS - 1).long()
+    bias, spread = _noise_table(images.device)
+    noise = spread.take(step) * dice.normal(*images.shape) / binning
+    return (dimmed + unit * (bias.take(step) + noise)).clamp(0, 1)
 
 
 def recolour(dice: TorchDice, images: Tensor) -> Tensor:
@@ -97,6 +138,12 @@ def roughly_undo(dice: TorchDice, images: Tensor, haze: Haze | None, dusk: Dusk 
     return images.clamp(0, 1)
 
 
+def is_night(images: Tensor) -> Tensor:
+    """By `Bank`'s rule, for views that do not say which image they came from."""
+    level = images.amax(dim=1).flatten(1).median(dim=1).values
+    return level.view(-1, 1, 1, 1) < _NIGHT_LEVEL / 255
+
+
 def night_gain(images: Tensor, cells_hw: tuple[int, int]) -> Tensor:
     """The smooth gain that lifts a night scene's shadows and spares what lamps already light.
 
@@ -106,6 +153,15 @@ def night_gain(images: Tensor, cells_hw: tuple[int, int]) -> Tensor:
     level = (energy + F.avg_pool2d(energy, 3, 1, 1, count_include_pad=False)).div(2).sqrt()
     gain = ((0.55 / (level + 0.01)) ** 0.7).clamp(1, 4.5)
     return F.interpolate(gain, images.shape[2:], mode="bilinear")
+
+
+@cache
+def _noise_table(device: torch.device) -> tuple[Tensor, Tensor]:
+    """By encoded level, the bias and spread that clipped noise of variance 1 leaves in it."""
+    levels = (torch.arange(_NOISE_STEPS)[:, None] + 0.5) * (_NOISE_REACH / _NOISE_STEPS)
+    noise = torch.special.ndtri((torch.arange(1000) + 0.5) / 1000)
+    errors = (levels**GAMMA + noise).clamp(min=0) ** (1 / GAMMA) - levels
+    return errors.mean(dim=1).to(device), errors.std(dim=1).to(device)
 
 
 def _shapes(like: Tensor) -> tuple[tuple[int, int, int], tuple[int, int, int]]:

@@ -1,0 +1,68 @@
+"""Fine-tuning a `flight` enhancer through the loss of the frozen `flight` detector."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from hazehawk.errors import InputError
+from hazehawk.tone import THUMBNAIL_WH
+from hazehawk_data.dataset import Dataset, class_key
+from hazehawk_data.degrade import between
+from hazehawk_train import augment
+from hazehawk_train.crops import Crops, CropSampler
+from hazehawk_train.grid_loss import grid_loss
+from hazehawk_train.tone_task import Lesson, Pairs, ToneTask, corrected, tone_losses
+
+_TEACHER = "flight"
+_CROP_SIDE = 224
+_BINNING = (1.3, 3.5)
+_WEIGHT = 0.2
+
+
+class ToneDetectTask(ToneTask):
+    """The usual lesson, and a few crops at the detector's scale that it must then read well.
+
+    The usual losses stay, or the stage would learn to paint for the detector alone.
+    """
+
+    bank_side = 640
+
+    def __init__(
+        self, lesson: Lesson, train: Dataset, aside: Dataset, device: torch.device
+    ) -> None:
+        from hazehawk_train.checkpoint import load_checkpoint  # which imports every task
+
+        detector: Any = load_checkpoint(_TEACHER).model
+        known = detector.config.classes
+        if [*map(class_key, train.classes)] != [*map(class_key, known)]:
+            raise InputError(f"this recipe needs data of the classes {', '.join(known)}, in order")
+        super().__init__(lesson, train, aside, device)
+        self.recipe = replace(self.recipe, rate=3e-4, teacher=_TEACHER, replayable=False)
+        self._detector = detector.to(device).requires_grad_(False)
+        crops = 32 if device.type == "cuda" else 4
+        sampler = CropSampler(self._bank, self._dice, crops, _CROP_SIDE, weather=False)
+        self._sampler = sampler.plain(self.bank_side)
+
+    def draw(self) -> Any:
+        crops = self._sampler()
+        binning = between(self._dice, _BINNING, len(crops.images))
+        seen = self._lesson(self._dice, crops.images, augment.is_night(crops.images), binning)
+        return super().draw(), crops._replace(images=augment.quantise(seen.inputs)), seen.needed
+
+    def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        pairs: Pairs = batch[0]
+        crops: Crops = batch[1]
+        thumbnails = augment.quantise(F.adaptive_avg_pool2d(crops.images, THUMBNAIL_WH[::-1]))
+        # In one pass, since the crops alone are too few for batch normalisation.
+        maps = model(torch.cat([pairs.inputs, thumbnails]))
+        count = len(pairs.inputs)
+        gain, offset, gate_logit = (part[:count] for part in maps)
+        restored = corrected(crops.images, maps[0][count:], maps[1][count:]).clamp(0, 1)
+        grid = self._detector(torch.where(batch[2], restored, crops.images))
+        detect = torch.stack(list(grid_loss(grid, crops).values())).sum()
+        return tone_losses(gain, offset, gate_logit, pairs) | {"detect": _WEIGHT * detect}
