@@ -38,7 +38,7 @@ class Camera:
 
 
 def open_runner(job: Job) -> tuple[Runner, dict[str, Any]]:
-    options = Options(**job["options"])
+    plan = Plan.of(Options(**job["options"]))
     stills = arrays(job) if job["interface"] == "array" else []
 
     def frames(limit: int) -> Iterable[Frame]:
@@ -47,13 +47,13 @@ def open_runner(job: Job) -> tuple[Runner, dict[str, Any]]:
                 Frame(Picture.from_array(a))
                 for a in itertools.islice(itertools.cycle(stills), limit)
             )
-        long_side = None if options.tile else options.size
+        long_side = None if plan.options.tile else plan.decode_side
         return itertools.islice(Files(job["source"]).frames(long_side), limit)
 
     if job["subject"] == "decode":
         return lambda limit, _: _timed(frames(limit), lambda frame: frame.read()), {}
     if job["subject"] == "graph":
-        return _graph_floor(Plan.of(options), next(iter(frames(1))).read())
+        return _graph_floor(plan, next(iter(frames(1))).read())
     pipeline = Pipeline(**job["options"])
 
     def run(limit: int, trace: bool) -> Iterator[Timing]:

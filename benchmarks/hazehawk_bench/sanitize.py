@@ -15,7 +15,7 @@ from hazehawk import Frame, Options, Picture, Smoother
 from hazehawk.bundle import Stage
 from hazehawk.cascades import open_gpu
 from hazehawk.cuda.cascade import CudaCascade
-from hazehawk.cuda.device import Device, HalfTensor, Handle, Work
+from hazehawk.cuda.device import Device, DeviceTensor, Handle, Work
 from hazehawk.picture import Size
 from hazehawk.plan import Plan
 
@@ -26,7 +26,7 @@ class _Noise:
     def __init__(self, device: Device) -> None:
         self._device = device
 
-    def bind(self, stage: Stage, image: HalfTensor, output: HalfTensor, stream: Handle) -> Work:
+    def bind(self, stage: Stage, image: DeviceTensor, output: DeviceTensor, stream: Handle) -> Work:
         noise = self._device.pin(output.memory.size)
         values = np.asarray(noise.host).view(np.float16)
         values[:] = np.random.default_rng(0).normal(0, 1, values.size)

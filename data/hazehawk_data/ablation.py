@@ -105,7 +105,7 @@ class Ablation:
         for sample in track(dataset.samples, f"Ablation, {title}", len(dataset.samples)):
             picture, reference = self._load(sample, condition, seed)
             sizes.append(picture.size_wh)
-            size_wh, fidelity = fit(picture.size_wh, asked.size), _Fidelity(reference)
+            size_wh, fidelity = fit(picture.size_wh, self.plan.size), _Fidelity(reference)
             for method, record in zip(self.methods, records, strict=True):
                 start_s, seen = time.perf_counter(), picture
                 if method.before:

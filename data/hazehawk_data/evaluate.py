@@ -49,7 +49,7 @@ def evaluate_detection(
         if condition is None:
             return sample.read(None if asked.tile else plan.decode_side)
         clear = sample.read()
-        references[index] = clear.bgr(fit(clear.size_wh, asked.size))
+        references[index] = clear.bgr(fit(clear.size_wh, plan.size))
         return Picture.from_array(degrade(clear.bgr(), condition, seed, sample.name))
 
     frames = (Frame(partial(load, i, s), s.name, i) for i, s in enumerate(dataset.samples))

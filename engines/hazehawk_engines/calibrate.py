@@ -72,10 +72,10 @@ def calibrate(plan: Plan, source: Path) -> dict[StageName, Ranges]:
         return recorders[graph]
 
     cascade = CpuCascade(plan, open_runner, "fp32")
-    pictures = sample_pictures(source, 2 * plan.options.size)
+    pictures = sample_pictures(source, 2 * plan.size)
     for index, picture in enumerate(track(pictures, "Calibrating", None)):
         cascade.process(Frame(picture))
-        clear = picture.bgr(fit(picture.size_wh, min(max(picture.size_wh), 2 * plan.options.size)))
+        clear = picture.bgr(fit(picture.size_wh, min(max(picture.size_wh), 2 * plan.size)))
         degraded = degrade(clear, _CONDITIONS[index % len(_CONDITIONS)], seed=index)
         cascade.process(Frame(Picture.from_array(degraded)))
     return {stage.name: recorders[stage.graphs["fp32"].read()].ranges() for stage in plan.stages}

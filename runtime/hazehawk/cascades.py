@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import importlib.metadata
 import importlib.util
+import logging
 from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
-from hazehawk.backends import OpenRunner
+from hazehawk.backends import OpenRunner, torch_runs
 from hazehawk.bundle import Precision
 from hazehawk.cpu import CpuCascade
 from hazehawk.cuda.cascade import CudaCascade
@@ -51,7 +52,7 @@ class Cascade(Protocol):
 def open_cascade(plan: Plan) -> tuple[Cascade, str, Precision]:
     """The cascade, and the backend and precision that it uses."""
     backend, asked = plan.options.backend, plan.options.precision
-    backend = default_backend(asked) if backend == "auto" else backend
+    backend = _automatic_backend(plan) if backend == "auto" else backend
     if backend in CPU_BACKENDS:
         backend, precision = cpu_choice(plan)
         on_cpu = partial(CpuCascade, open_runner=cpu_runner(backend), precision=precision)
@@ -68,6 +69,18 @@ def _as_planned(
     plan: Plan, open_plain: Callable[[Plan], Cascade], shapes: Sequence[Size] = ()
 ) -> Cascade:
     return TiledCascade(plan, open_plain, shapes) if plan.options.tile else open_plain(plan)
+
+
+def _automatic_backend(plan: Plan) -> str:
+    asked = plan.options.precision
+    backend = default_backend(asked)
+    if backend == "torch" and not torch_runs(plan.detector):
+        backend = default_cpu_backend()
+    if backend in CPU_BACKENDS and asked != "fp32" and find_gpu():
+        logging.getLogger("hazehawk").warning(
+            "The GPU is not in use: no installed library runs this model and precision on it."
+        )
+    return backend
 
 
 def default_backend(precision: str = "auto") -> str:

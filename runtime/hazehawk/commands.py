@@ -33,7 +33,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path, readable=False)
 _HELP = {
     "model": ("NAME|BUNDLE", "The detector, and the default enhancers."),
-    "size": ("PIXELS", "The long side of the network's input."),
+    "size": ("PIXELS", "The input's long side: 640, or an imported model's own."),
     "enhance": (None, "auto corrects only the frames that need it."),
     "dehaze": ("NAME|BUNDLE|off", "The dehazer, if not the model's own."),
     "illumination": ("NAME|BUNDLE|off", "The illumination stage, if not the model's own."),
@@ -63,7 +63,7 @@ def pipeline_options(*names: str) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         for name in reversed(names or tuple(_HELP)):
             metavar, text = _HELP[name]
-            kind = click.Choice(CHOICES[name]) if name in CHOICES else None
+            kind = click.Choice(CHOICES[name]) if name in CHOICES else {"size": int}.get(name)
             default = getattr(Options(), name)
             how: dict[str, Any] = {"is_flag": True} if default is False else {"type": kind}
             command = click.option(flag(name), default=default, metavar=metavar, help=text, **how)(

@@ -25,7 +25,7 @@ CHOICES = {
 @dataclass(frozen=True, slots=True)
 class Options:
     model: str | os.PathLike[str] = "flight"
-    size: int = 640
+    size: int | None = None  # by default the model's own: 640, but for an imported one
     enhance: Literal["auto", "on", "off"] = "auto"
     dehaze: str | os.PathLike[str] | None = None  # a bundle or "off"; by default the model's own
     illumination: str | os.PathLike[str] | None = None
@@ -42,7 +42,8 @@ class Options:
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             check_choice(name, getattr(self, name), choices)
-        check_range("size", self.size, *SIZE_RANGE, whole=True)
+        if self.size is not None:
+            check_range("size", self.size, *SIZE_RANGE, whole=True)
         check_range("max_det", self.max_det, *MAX_DET_RANGE, whole=True)
         check_range("conf", self.conf, 0, 1)
         for name in ("tile", "track"):

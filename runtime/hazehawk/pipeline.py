@@ -39,8 +39,8 @@ class Pipeline:
     """
 
     def __init__(self, model: str | os.PathLike[str] = "flight", **options: Any) -> None:
-        self.options = Options(model, **options)
-        plan = Plan.of(self.options)
+        plan = Plan.of(Options(model, **options))
+        self.options, self._decode_side = plan.options, plan.decode_side
         self.classes = plan.selection.classes
         cascade, self.backend, self.precision = open_cascade(plan)
         self._cascade: Cascade | None = cascade
@@ -82,7 +82,7 @@ class Pipeline:
             source = Files(source)
         if isinstance(source, Files):
             whole = pictures or self.options.tile
-            frames = source.frames(None if whole else int(self.options.size))
+            frames = source.frames(None if whole else self._decode_side)
             return self._results(frames, source, pictures)
         frames = (_frame(item, index, pictures) for index, item in enumerate(source))
         return self._results(frames, None, pictures)

@@ -98,7 +98,7 @@ def _size(options: Options, contract: Contract) -> int:
     if contract.native_wh is None:
         return options.size or DEFAULT_SIZE
     width, height = contract.native_wh
-    if not options.size or options.size in (Options().size, max(width, height)):
+    if options.size is None or options.size == max(width, height):
         return max(width, height)
     if contract.fixed:
         raise InputError(

@@ -57,6 +57,16 @@ def test_a_cuda_provider_that_does_not_start_is_not_replaced(monkeypatch, capsys
     assert not capsys.readouterr().out
 
 
+def test_auto_passes_over_torch_for_a_boxes_detector_and_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(cascades, "open_gpu", object)
+    monkeypatch.setattr(cascades, "_has_gpu_library", lambda name: name == "torch")
+    plan = Plan.of(Options())
+    assert cascades._automatic_backend(plan) == "torch" and not caplog.text
+    plan = replace(plan, detector=replace(plan.detector, contract=boxes_contract(32, None)))
+    assert cascades.open_cascade(plan)[1] == cascades.default_cpu_backend()
+    assert "GPU is not in use" in caplog.text
+
+
 def test_the_torch_backend_refuses_a_boxes_detector():
     from hazehawk.backends.torch import TorchBackend
 

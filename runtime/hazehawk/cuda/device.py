@@ -47,9 +47,6 @@ class DeviceTensor:
         return {"version": 3, "shape": self.shape, "typestr": kind, "data": data, "strides": None}
 
 
-HalfTensor = DeviceTensor
-
-
 class BrokenGpuError(SetupError):
     """There is a GPU, or a driver for one, but it cannot be used."""
 
