@@ -24,7 +24,6 @@ from hazehawk.options import Options
 from hazehawk.picture import Size
 from hazehawk.plan import Plan
 from hazehawk.progress import progress_bar
-from hazehawk.tone import THUMBNAIL_WH
 from hazehawk_engines.builder import compile_graph, with_input_size
 from hazehawk_engines.calibrate import calibrate
 from hazehawk_engines.half import load_graph, to_half
@@ -41,7 +40,7 @@ def gpu_graph(stage: Stage, precision: str) -> onnx.ModelProto:
     if "fp16" not in stage.graphs:
         raise InputError(f"the {stage.name} graph has no FP16 form, so it runs on a CPU only")
     model = load_graph(stage.graphs["fp32"].read())
-    if precision == "fp16":
+    if precision == "fp16" or stage.is_image:
         return to_half(model)
     if not stage.ranges:
         raise InputError(f"the {stage.name} stage has no INT8 ranges; add --calibrate FOLDER")
@@ -68,13 +67,12 @@ def build_engines(
     inputs = sorted({plan.input_wh(plan.content_wh(frame)) for frame in frames_wh})
     wanted = []
     for stage in stages:
-        model = gpu_graph(stage, options.precision)
-        for size in inputs if stage.name == "detect" else [THUMBNAIL_WH]:
+        precision = stage.engine_precision("int8" if options.precision == "int8" else "fp16")
+        model = gpu_graph(stage, precision)
+        for size in inputs if stage.name == "detect" else [stage.enhancer_wh]:
             graph = with_input_size(model, size).SerializeToString()
             hashes = stage.graphs["fp32"].sha256, hashlib.sha256(graph).hexdigest()
-            wanted.append(
-                (Engine(stage.name, options.precision, size, hashes[0], where, hashes[1]), graph)
-            )
+            wanted.append((Engine(stage.name, precision, size, hashes[0], where, hashes[1]), graph))
 
     with _locked(store.folder):
         cached = {} if force else _intact(store, [engine for engine, _ in wanted])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from hazehawk.frames import Frame
 from hazehawk.picture import Floats, Picture, Pixels, Size, fit
 from hazehawk.plan import Plan
 from hazehawk.progress import track
+from hazehawk.restoring.cascade import maps_of
 from hazehawk.sources import Files
 from hazehawk_data.degrade import Condition, degrade
 from hazehawk_data.readers import needs_reading, open_dataset
@@ -43,7 +45,7 @@ class _Recorder:
         self._session = open_session(model.SerializeToString())
         self._extremes: dict[str, list[tuple[float, float]]] = defaultdict(list)
 
-    def __call__(self, image: Pixels) -> Floats:
+    def __call__(self, image: Pixels | Floats) -> Floats:
         output, *tensors = self._session.run(None, {self._input: image[None].astype(np.float32)})
         for name, tensor in zip(self._names, tensors, strict=True):
             skip = int(tensor.size * _TAIL)
@@ -63,7 +65,11 @@ class _Recorder:
 
 
 def calibrate(plan: Plan, source: Path) -> dict[StageName, Ranges]:
-    """Every stage's ranges on images or videos, each frame also under haze or dusk."""
+    """Every stage's ranges on images or videos, each frame also under haze or dusk.
+
+    An `image` stage is never quantised and gets none; its guide stands in for it.
+    """
+    stages, plan = plan.stages, replace(plan, enhancers=tuple(map(maps_of, plan.enhancers)))
     recorders = {
         stage.graphs["fp32"].read(): _Recorder(stage.graphs["fp32"].read()) for stage in plan.stages
     }
@@ -78,7 +84,9 @@ def calibrate(plan: Plan, source: Path) -> dict[StageName, Ranges]:
         clear = picture.bgr(fit(picture.size_wh, min(max(picture.size_wh), 2 * plan.size)))
         degraded = degrade(clear, _CONDITIONS[index % len(_CONDITIONS)], seed=index)
         cascade.process(Frame(Picture.from_array(degraded)))
-    return {stage.name: recorders[stage.graphs["fp32"].read()].ranges() for stage in plan.stages}
+    return {
+        s.name: {} if s.is_image else recorders[s.graphs["fp32"].read()].ranges() for s in stages
+    }
 
 
 def sample_pictures(source: Path, long_side: int) -> Iterator[Picture]:

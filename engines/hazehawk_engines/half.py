@@ -63,7 +63,7 @@ def to_half(model: onnx.ModelProto) -> onnx.ModelProto:
     floats = {v.name for v in values if v.type.tensor_type.elem_type == TensorProto.FLOAT}
     constants = {t.name: t for t in graph.initializer if t.data_type == TensorProto.FLOAT}
     floats |= constants.keys()
-    exact = _exact(graph, floats) if outputs_boxes(model) else set()
+    exact = _exact(graph, floats) if outputs_boxes(model) else _attention(graph)
     nodes: list[onnx.NodeProto] = []
     wide = set(constants)  # the tensors that exist as FP32
     converted: dict[str, str] = {}
@@ -117,6 +117,12 @@ def _without_softmax_guards(model: onnx.ModelProto) -> onnx.ModelProto:
             if nodes[at].output[0] in unread and nodes[at].output[0] not in read:
                 del nodes[at]
     return model
+
+
+def _attention(graph: onnx.GraphProto) -> set[str]:
+    """Products of two activations: CIDNet's sum over every pixel."""
+    changing = varying(graph)
+    return {n.output[0] for n in graph.node if n.op_type == "MatMul" and changing >= set(n.input)}
 
 
 def _exact(graph: onnx.GraphProto, floats: set[str]) -> set[str]:

@@ -47,7 +47,7 @@ def assemble(
     `sparse` is the detector's sparse graph, if it has one. Without `fill`, no stage is added.
     """
     stages = {stage.name: (stage, graph) for stage, graph in given}
-    if not fill:
+    if not fill and "detect" in stages:
         log.info("The detector learnt from greyscale images, so flight's enhancers are left out.")
     for name in set(STAGES) - stages.keys() if fill else ():
         shipped = load_bundle("flight")[name]
@@ -64,7 +64,7 @@ def assemble(
     if sparse:
         graphs |= {name + SPARSE: graph for name, graph in _for_cpu(detector, sparse).items()}
     write_bundle(out, finished)
-    if not detector.ranges:
+    if detector.name == "detect" and not detector.ranges:
         log.info("Without --calibrate the bundle has no INT8 graph, which is faster on a CPU.")
 
 

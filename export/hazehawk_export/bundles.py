@@ -10,16 +10,23 @@ from hazehawk.bundle import GRID, MAPS, Stage, StageName, boxes_contract, load_b
 from hazehawk.errors import InputError
 from hazehawk_export.assemble import assemble, check_paths
 from hazehawk_export.graphs import export_graph
+from hazehawk_export.images import contract_of, export_image_graph
 from hazehawk_train.checkpoint import Checkpoint, load_checkpoint
+from hazehawk_train.cidnet.network import Cidnet
 from hazehawk_train.detector import BoxDetector
 from hazehawk_train.flight import Detector
+from hazehawk_train.lhd.network import Denoiser
 from hazehawk_train.models import PRESETS
 
 
 def export_bundle(
-    checkpoints: Sequence[str | Checkpoint], out: Path, calibration: Path | None = None
+    checkpoints: Sequence[str | Checkpoint],
+    out: Path,
+    calibration: Path | None = None,
+    *,
+    alone: bool = False,
 ) -> None:
-    """A bundle of these checkpoints' stages, and `flight`'s for the stages not given."""
+    """A bundle of these checkpoints' stages, and unless `alone` `flight`'s for the rest."""
     check_paths(out, calibration)
     stages: dict[StageName, tuple[Stage, Checkpoint]] = {}
     for source in checkpoints:
@@ -31,15 +38,26 @@ def export_bundle(
             # Its ranges were measured when the shipped bundle was made.
             stage = replace(stage, ranges=load_bundle("flight")[stage.name].ranges)
         stages[stage.name] = stage, checkpoint
+    if alone and "detect" in stages:
+        raise InputError("--alone is for enhancers; leave it out for a detector")
     # The enhancers take a thermal frame for haze or dusk, and cost it accuracy.
     is_grey = "detect" in stages and stages["detect"][1].greyscale
-    graphs = [(stage, export_graph(c.model)) for stage, c in stages.values()]
-    assemble(graphs, out, calibration, fill=not is_grey)
+    graphs = [(stage, _graph(checkpoint)) for stage, checkpoint in stages.values()]
+    assemble(graphs, out, calibration, fill=not (is_grey or alone))
+
+
+def _graph(checkpoint: Checkpoint) -> bytes:
+    model = checkpoint.model
+    return (
+        export_image_graph(model) if isinstance(model, Cidnet | Denoiser) else export_graph(model)
+    )
 
 
 def _stage(checkpoint: Checkpoint) -> Stage:
     model = checkpoint.model
     stage = Stage(PRESETS[checkpoint.name].stage, MAPS, checkpoint.origin, checkpoint.licence)
+    if isinstance(model, Cidnet | Denoiser):
+        return replace(stage, contract=contract_of(model))
     if isinstance(model, BoxDetector):
         contract = boxes_contract(model.STRIDE, model.nms_iou)
         return replace(stage, contract=contract, classes=model.config.classes)

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from hazehawk.bundle import load_bundle
 from hazehawk.commands import PATH
 from hazehawk.errors import InputError
 
@@ -25,6 +26,7 @@ def _numbers(text: str) -> tuple[float, ...]:
 @click.argument("sources", nargs=-1, required=True, metavar="NAME|CHECKPOINT...|FILE.onnx")
 @click.option("--out", type=PATH, required=True, metavar="BUNDLE", help="A new folder.")
 @click.option("--calibrate", type=PATH, metavar="FOLDER", help="Training images, for INT8.")
+@click.option("--alone", is_flag=True, help="Enhancers only, for --dehaze or --illumination.")
 @click.option("--names", metavar="A,B|FILE", help="An ONNX file's classes, in order.")
 @click.option(
     "--family", type=click.Choice(["yolo", "rt-detr", "detr"]), help="If an ONNX file does not say."
@@ -33,12 +35,17 @@ def _numbers(text: str) -> tuple[float, ...]:
     "--mean", type=_numbers, metavar="R,G,B", help="Of pixels from 0 to 1, if not the family's."
 )
 @click.option("--std", type=_numbers, metavar="R,G,B", help="Their deviation, likewise.")
-def export(sources: tuple[str, ...], out: Path, calibrate: Path | None, **about: Any) -> None:
+def export(
+    sources: tuple[str, ...], out: Path, calibrate: Path | None, alone: bool, **about: Any
+) -> None:
     """Turn checkpoints, or another library's ONNX detector, into a bundle.
 
     Stages not given are flight's.
     """
-    if any(source.lower().endswith(".onnx") for source in sources):
+    importing = any(source.lower().endswith(".onnx") for source in sources)
+    if alone and (importing or calibrate):
+        raise InputError("--alone is for enhancers' checkpoints, without --calibrate")
+    if importing:
         if len(sources) > 1:
             raise InputError("import one ONNX file alone; run takes --dehaze and --illumination")
         from hazehawk_export.importing.importer import import_onnx
@@ -57,5 +64,6 @@ def export(sources: tuple[str, ...], out: Path, calibrate: Path | None, **about:
 
         from hazehawk_export.bundles import export_bundle
 
-        export_bundle(sources, out, calibrate)
-    log.info("Wrote %s. Next: hazehawk run SOURCE --model %s", out, out)
+        export_bundle(sources, out, calibrate, alone=alone)
+    flags = [f"--{name} {out}" for name in load_bundle(out)] if alone else [f"--model {out}"]
+    log.info("Wrote %s. Next: hazehawk run SOURCE %s", out, " ".join(flags))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import warnings
+from typing import Any
 
 import numpy as np
 import onnx
@@ -81,7 +82,13 @@ def export_graph(model: nn.Module) -> bytes:
         dynamic = ({1: model.STRIDE * rows, 2: model.STRIDE * columns},)
     else:
         sizes, dynamic = [THUMBNAIL_WH], None
-    example = torch.zeros(1, sizes[0][1], sizes[0][0], 3)
+    graph = traced(stage, torch.zeros(1, sizes[0][1], sizes[0][0], 3), dynamic)
+    for size_wh in sizes:
+        check_graph(graph, reference, size_wh)
+    return graph
+
+
+def traced(stage: nn.Module, example: Tensor, dynamic: Any = None) -> bytes:
     for chatty in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(chatty).setLevel(logging.ERROR)
     with warnings.catch_warnings():
@@ -91,10 +98,7 @@ def export_graph(model: nn.Module) -> bytes:
             opset_version=OPSET, dynamic_shapes=dynamic, verbose=False,
         )  # fmt: skip
     assert program is not None
-    graph = store_weights_as_half(_stripped(program.model_proto)).SerializeToString()
-    for size_wh in sizes:
-        check_graph(graph, reference, size_wh)
-    return bytes(graph)
+    return bytes(store_weights_as_half(_stripped(program.model_proto)).SerializeToString())
 
 
 def check_graph(graph: bytes, stage: nn.Module, size_wh: Size) -> None:

@@ -14,6 +14,7 @@ from typing import Any, Literal
 from hazehawk.errors import InputError
 from hazehawk.files import atomic, require_unused
 from hazehawk.options import SIZE_RANGE
+from hazehawk.tone import THUMBNAIL_WH
 
 VERSION = 1
 SHIPPED = Path(__file__).parent / "bundles"
@@ -27,8 +28,9 @@ SPARSE = "-sparse"  # a CPU graph that skips the boxes whose scores do not pass
 NEVER_PADDED = ("stretch", "unpadded")
 RESIZES = ("letterbox", "centred", *NEVER_PADDED)
 FILTERS = ("area", "linear", "antialiased", "torchvision")
+_IMAGE_DECODERS = {"image": ("tiles", 8), "diffusion": ("stretch", 32)}
 _CHECKPOINTS_ONLY = ("gdeim-sf-n", "yolo-gml-n")
-_UNTRAINED = ("gdeim-sf-s", "yolo-gml-s")
+_UNTRAINED = ("gdeim-sf-s", "yolo-gml-s", "cidnet-full")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,17 +42,25 @@ class Contract:
     normalisation: str
     stride: int
     decoder: str
-    # The rest are for the `boxes` decoder, and are stored only where they differ from these.
+    # The rest are for `boxes` and `image` stages, and are stored only where they differ from these.
     nms_iou: float | None = None  # None: the best scores, with no suppression
     best_class: bool = False  # a row may give only its best class
     filter: str = "area"
     native_wh: tuple[int, int] | None = None  # the input that the model was made for
     fixed: bool = False  # and the only one that its graph takes
+    guided: bool = False  # an `image` stage that starts from `flight`'s correction
 
 
 def boxes_contract(stride: int, nms_iou: float | None, **rest: Any) -> Contract:
     """For a detector that outputs boxes and logits, as `hazehawk.boxes` describes."""
     return replace(GRID, stride=stride, decoder="boxes", nms_iou=nms_iou, **rest)
+
+
+def image_contract(decoder: str, native_wh: tuple[int, int], *, guided: bool) -> Contract:
+    """For an enhancer that outputs an image, as `hazehawk.restoring.stages` describes."""
+    resize, stride = _IMAGE_DECODERS[decoder]
+    how: dict[str, Any] = {"native_wh": native_wh, "fixed": True, "guided": guided}
+    return Contract("image", resize, "nhwc-bgr-0-1", stride, decoder, **how)
 
 
 MAPS = Contract("maps", "thumbnail", "nhwc-bgr-0-255", 8, "tone")
@@ -80,6 +90,20 @@ class Stage:
     classes: tuple[str, ...] = ()
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # calibrated, by tensor
     graphs: Mapping[str, Graph] = field(default_factory=dict)  # by precision, perhaps + SPARSE
+
+    @property
+    def is_image(self) -> bool:
+        return self.contract.kind == "image"
+
+    @property
+    def enhancer_wh(self) -> tuple[int, int]:
+        """The one input of an enhancer's graph. A denoiser's is three images and a row."""
+        width, height = self.contract.native_wh or THUMBNAIL_WH
+        return width, 3 * height + 1 if self.contract.decoder == "diffusion" else height
+
+    def engine_precision(self, asked: Precision) -> Precision:
+        """INT8 would put steps into an image."""
+        return "fp16" if self.is_image else asked
 
     def graph(self, precision: Precision) -> Graph:
         if precision not in self.graphs:
@@ -159,7 +183,7 @@ def _not_a_bundle(name: str) -> str:
     if name.lower().endswith((".onnx", ".safetensors")) and os.path.isfile(name):
         return f"{name} is not a bundle. Run: hazehawk export {shlex.quote(name)} --out BUNDLE"
     return (
-        f"{name} is neither a bundle's folder nor one of: {', '.join(os.listdir(SHIPPED))}."
+        f"{name} is neither a bundle's folder nor one of: {', '.join(sorted(os.listdir(SHIPPED)))}."
         " hazehawk export makes a bundle from a checkpoint or an ONNX detector"
     )
 
@@ -176,10 +200,20 @@ def _contract(name: StageName, entry: dict[str, Any]) -> Contract:
     if given.get("native_wh") is not None:
         given["native_wh"] = tuple(given["native_wh"])
     contract = Contract(**given)
-    known = (contract == GRID or _is_boxes(contract)) if name == "detect" else contract == MAPS
-    if not known:
+    plain, is_other = (GRID, _is_boxes) if name == "detect" else (MAPS, _is_image)
+    if not (contract == plain or is_other(contract)):
         raise ValueError(f"this release cannot run a {name} stage with {given}")
     return contract
+
+
+def _is_image(c: Contract) -> bool:
+    return (
+        c.decoder in _IMAGE_DECODERS
+        and c.native_wh is not None
+        and c == image_contract(c.decoder, c.native_wh, guided=c.guided is True)
+        and [isinstance(n, int) and 64 <= n <= SIZE_RANGE[1] for n in c.native_wh] == [True, True]
+        and not any(n % c.stride for n in c.native_wh)
+    )
 
 
 def _is_boxes(c: Contract) -> bool:

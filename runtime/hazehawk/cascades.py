@@ -6,18 +6,20 @@ import importlib.metadata
 import importlib.util
 import logging
 from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
-from hazehawk.backends import OpenRunner, torch_runs
-from hazehawk.bundle import Precision
+from hazehawk.backends import OpenRunner, Runner, torch_runs
+from hazehawk.bundle import Precision, Stage
 from hazehawk.cpu import CpuCascade
 from hazehawk.cuda.cascade import CudaCascade
-from hazehawk.cuda.device import GpuBackend
+from hazehawk.cuda.device import Device, GpuBackend
 from hazehawk.engines import EngineStore
 from hazehawk.errors import InputError, SetupError
 from hazehawk.frames import Frame, Result
 from hazehawk.options import CPU_BACKENDS, TENSORRT_BACKENDS
+from hazehawk.overlap import usable_cores
 from hazehawk.picture import Picture, Pixels, Size
 from hazehawk.plan import Plan
 from hazehawk.tiling import TiledCascade
@@ -25,6 +27,8 @@ from hazehawk.tone import Correction
 
 if TYPE_CHECKING:
     from hazehawk.cuda.driver import CudaDevice
+
+log = logging.getLogger("hazehawk")
 
 
 class Cascade(Protocol):
@@ -56,19 +60,44 @@ def open_cascade(plan: Plan) -> tuple[Cascade, str, Precision]:
     if backend in CPU_BACKENDS:
         backend, precision = cpu_choice(plan)
         on_cpu = partial(CpuCascade, open_runner=cpu_runner(backend), precision=precision)
-        return _as_planned(plan, on_cpu), backend, precision
+        return _as_planned(plan, on_cpu, backend), backend, precision
     if asked not in _gpu_precisions(backend):
         raise InputError(f"{backend} does not run {asked}; use fp16 or another --backend")
     device = open_gpu()
-    library, precision = gpu_backend(backend, plan, device)
+    restores_on_cpu = backend == "torch" and plan.restores  # it maps too few operators
+    if restores_on_cpu:
+        log.warning("With the torch backend these enhancers run on the CPU; TensorRT takes them.")
+    for_gpu = replace(plan, enhancers=()) if restores_on_cpu else plan
+    library, precision = gpu_backend(backend, for_gpu, device)
     on_gpu = partial(CudaCascade, device=device, backend=library)
-    return _as_planned(plan, on_gpu, library.input_sizes), backend, precision
+    gpu = None if restores_on_cpu else (device, library)
+    return _as_planned(plan, on_gpu, backend, library.input_sizes, gpu), backend, precision
 
 
 def _as_planned(
-    plan: Plan, open_plain: Callable[[Plan], Cascade], shapes: Sequence[Size] = ()
+    plan: Plan,
+    open_plain: Callable[[Plan], Cascade],
+    backend: str,
+    shapes: Sequence[Size] = (),
+    gpu: tuple[Device, GpuBackend] | None = None,
 ) -> Cascade:
-    return TiledCascade(plan, open_plain, shapes) if plan.options.tile else open_plain(plan)
+    def open_inner(plan: Plan) -> Cascade:
+        return TiledCascade(plan, open_plain, shapes) if plan.options.tile else open_plain(plan)
+
+    if not plan.restores:
+        return open_inner(plan)
+    from hazehawk.restoring.cascade import RestoringCascade
+    from hazehawk.restoring.gpu import GpuRunner
+
+    on_cpu = cpu_runner(backend if backend in CPU_BACKENDS else default_cpu_backend())
+
+    def open_stage(stage: Stage) -> Runner:
+        if gpu:
+            return GpuRunner(stage, *gpu)
+        graph = stage.graph("fp16" if plan.options.precision == "fp16" else "fp32")
+        return on_cpu(graph.read(), stage.enhancer_wh, usable_cores())
+
+    return RestoringCascade(plan, open_inner, on_cpu, open_stage)
 
 
 def _automatic_backend(plan: Plan) -> str:

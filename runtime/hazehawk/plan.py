@@ -46,6 +46,11 @@ class Plan:
         return (*self.enhancers, self.detector)
 
     @property
+    def restores(self) -> bool:
+        """Whether an enhancer returns an image, which `hazehawk.restoring` then takes over."""
+        return any(stage.is_image for stage in self.enhancers)
+
+    @property
     def size(self) -> int:
         return int(self.options.size or DEFAULT_SIZE)
 

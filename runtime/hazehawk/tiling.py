@@ -84,12 +84,8 @@ class TiledCascade:
         self, frames: Iterable[Frame], *, owned: bool
     ) -> Generator[Result | InputError, None, None]:
         """One frame's tiles fill the cores, so only the next frame's decoding overlaps them."""
-        loaded = (attempt(frame.loaded) for frame in frames)
-        if owned and self._plan.options.mode == "throughput":
-            loaded = read_ahead(loaded, 2)
-        with closing(loaded):
-            for frame in loaded:
-                yield attempt(partial(self.process, frame)) if isinstance(frame, Frame) else frame
+        ahead = owned and self._plan.options.mode == "throughput"
+        return one_by_one(self.process, frames, ahead=ahead)
 
     def correction(self, picture: Picture) -> Correction:
         return self._whole.correction(picture)
@@ -100,6 +96,18 @@ class TiledCascade:
     def close(self) -> None:
         self._whole.close()
         self._parts.close()
+
+
+def one_by_one(
+    process: Callable[[Frame], Result], frames: Iterable[Frame], *, ahead: bool
+) -> Generator[Result | InputError, None, None]:
+    """A cascade's `stream` in which at most the decoding runs `ahead`."""
+    loaded = (attempt(frame.loaded) for frame in frames)
+    if ahead:
+        loaded = read_ahead(loaded, 2)
+    with closing(loaded):
+        for frame in loaded:
+            yield attempt(partial(process, frame)) if isinstance(frame, Frame) else frame
 
 
 def lay_out(frame_wh: Size, plan: Plan, shapes: Sequence[Size] = ()) -> list[Rectangle]:

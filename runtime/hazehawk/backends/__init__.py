@@ -12,7 +12,7 @@ from hazehawk.picture import Floats, Pixels, Size
 class Runner(Protocol):
     """One graph at one input size, for one thread at a time."""
 
-    def __call__(self, image: Pixels) -> Floats:
+    def __call__(self, image: Pixels | Floats) -> Floats:
         """The output for a (height, width, 3) image, valid until the next call. No batch axis."""
 
 

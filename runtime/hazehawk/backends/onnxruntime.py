@@ -49,7 +49,7 @@ class OnnxRuntimeRunner:
             raise SetupError(f"onnxruntime cannot load the graph: {first_line(error)}") from None
         self._input, *self._floor = self._session.get_inputs()
 
-    def __call__(self, image: Pixels, min_logit: float = -np.inf) -> Floats:
+    def __call__(self, image: Pixels | Floats, min_logit: float = -np.inf) -> Floats:
         feed = {self._input.name: np.ascontiguousarray(image[None], _TYPES[self._input.type])}
         feed |= {floor.name: np.full(1, min_logit, np.float32) for floor in self._floor}
         try:

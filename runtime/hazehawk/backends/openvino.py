@@ -41,7 +41,7 @@ class OpenVinoRunner:
         image, *self._floor = (tensor.data for tensor in self._request.input_tensors)
         self._input = image[0]
 
-    def __call__(self, image: Pixels, min_logit: float = -np.inf) -> Floats:
+    def __call__(self, image: Pixels | Floats, min_logit: float = -np.inf) -> Floats:
         np.copyto(self._input, image)
         for floor in self._floor:
             floor[0] = min_logit

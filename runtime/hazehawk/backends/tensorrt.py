@@ -64,8 +64,8 @@ class TensorRtBackend:
         store, options = EngineStore(plan.options.engines), plan.options
         self._remedy = build_command(options, precision)
         found = {
-            stage.name: store.find(stage, precision, here, plan.size, self._remedy)
-            for stage in plan.stages
+            s.name: store.find(s, s.engine_precision(precision), here, plan.size, self._remedy)
+            for s in plan.stages
         }
         self.input_sizes: Sequence[Size] = [engine.input_wh for engine in found["detect"]]
         self._runtime = self._trt.Runtime(logger(self._trt))

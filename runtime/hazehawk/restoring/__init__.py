@@ -1,0 +1,1 @@
+"""Enhancement stages that return an image: HVI-CIDNet and the reduced LHD."""

@@ -1,0 +1,1 @@
+"""LHD, reduced: HazeGen and DiffDehaze as small diffusion models of pixels."""

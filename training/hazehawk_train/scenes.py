@@ -1,0 +1,58 @@
+"""What the image stages learn from: clear views, and `flight`'s first estimate of a spoilt one."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from hazehawk.picture import Size
+from hazehawk.tone import THUMBNAIL_WH
+from hazehawk_data.degrade import Range, between, log_between
+from hazehawk_train.augment import quantise
+from hazehawk_train.bank import Bank, TorchDice
+
+
+def draw_views(
+    bank: Bank, dice: TorchDice, index: Tensor, size_wh: Size, step: Range | None = None
+) -> Tensor:
+    """Mirrored at random. With `step`, bank pixels per pixel; else most of a frame, stretched."""
+    batch, size = len(index), bank.sizes_wh[index]
+    view = size.new_tensor(size_wh)
+    if step:
+        span = (view * between(dice, step, batch).view(-1, 1)).minimum(size)
+    else:
+        span = size * (1 - 0.5 * dice.uniform(batch, 1) ** 2) * (1 - 0.2 * dice.uniform(batch, 2))
+    centre = span / 2 + dice.uniform(batch, 2) * (size - span)
+    steps = span / view
+    steps[:, 0] *= torch.where(dice.uniform(batch) < 0.5, -1.0, 1.0)
+    views, _ = bank.view(index, centre, steps.diag_embed(), size_wh[1], size_wh[0])
+    return (views.contiguous() * log_between(dice, (0.97, 1.08), batch, 3)).clamp(0, 1)
+
+
+def by_day(bank: Bank, dice: TorchDice, count: int, night_weight: float = 0.0) -> Tensor:
+    """Indices of images, in which real night counts for `night_weight` of a day."""
+    return dice.choose(torch.where(bank.is_night, night_weight + 1e-6, 1.0), count)
+
+
+class Guide:
+    """A shipped `flight` stage with its gate open."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        from hazehawk_train.checkpoint import load_checkpoint  # which imports every task
+
+        self._network = load_checkpoint(name).model.to(device)
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Tensor:
+        thumbnails = quantise(F.adaptive_avg_pool2d(images, THUMBNAIL_WH[::-1]))
+        gain, offset = (
+            F.interpolate(maps.contiguous(), images.shape[2:], mode="bilinear")
+            for maps in self._network(thumbnails)[:2]
+        )
+        return torch.addcmul(offset, gain, images)
+
+
+def psnr_db(images: Tensor, targets: Tensor) -> float:
+    error = (images.clamp(0, 1) - targets).square().mean(dim=(1, 2, 3))
+    return float(-10 * error.clamp(min=1e-10).log10().mean())
