@@ -249,3 +249,5 @@ def test_torchrun_trains_a_detector_in_two_processes(folder, tmp_path):
     assert process.returncode == 0 and said.count("Wrote run/model.safetensors") == 1, said
     run = read_run(tmp_path / "run")[0]
     assert (run.steps, run.samples) == (2, 32)
+    train_model("gdeim-sf-n", folder, tmp_path / "run", Budget(epochs=5), resume=True)  # alone
+    assert read_run(tmp_path / "run")[0].samples == 40

@@ -64,7 +64,7 @@ def train(
     """Train MODEL.
 
     The detectors are flight, gdeim-sf-n, gdeim-sf-s, yolo-gml-n and yolo-gml-s; the enhancers are
-    flight-dehaze and flight-illumination.
+    flight-dehaze, flight-illumination, cidnet, cidnet-full, lhd and hazegen.
     """
     if minutes and epochs:
         raise InputError("give --minutes or --epochs, not both")

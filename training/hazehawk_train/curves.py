@@ -15,7 +15,9 @@ def plot_curves(history: list[dict[str, float]], path: Path) -> None:
     for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
         losses = [point[name] for point in history]
         axes.plot([point["samples"] for point in history], losses)
-        axes.set(title=f"{name} loss", xlabel="samples", yscale="log" if any(losses) else "linear")
+        axes.set(
+            title=f"{name} loss", xlabel="samples", yscale="log" if max(losses) > 0 else "linear"
+        )
         axes.grid(which="both", alpha=0.3)
     with atomic(path) as draft:
         figure.savefig(draft, dpi=110)

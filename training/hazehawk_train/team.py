@@ -68,7 +68,9 @@ class Team:
             return
         flat = torch.cat([tensor.to(self.device, dtype).flatten() for tensor in tensors])
         exchange(flat)
-        for tensor, part in zip(tensors, torch.split(flat, [t.numel() for t in tensors]), strict=True):
+        for tensor, part in zip(
+            tensors, torch.split(flat, [t.numel() for t in tensors]), strict=True
+        ):
             tensor.copy_(part.view(tensor.shape))
 
 
