@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from hazehawk import wire
+from hazehawk.checks import check_range
 from hazehawk.errors import InputError
 from hazehawk.picture import Picture, Pixels, carve, plane_shapes
 
@@ -42,7 +43,7 @@ class Client:
     ) -> None:
         if not 1 <= slots <= wire.MAX_SLOTS:
             raise InputError(f"slots must be from 1 to {wire.MAX_SLOTS}, not {slots}")
-        self.dropped = 0  # frames that a newer one overtook; they get no record
+        self.dropped = 0  # frames whose record never comes: a newer one overtook them
         self._timeout_s, self._next_id = timeout_s, 0
         self._blocks = [np.zeros(0, np.uint8)] * slots
         self._free = list(range(slots))
@@ -81,8 +82,8 @@ class Client:
         """
         capture_ns = time.monotonic_ns() if capture_ns is None else capture_ns
         frame_id = self._next_id if frame_id is None else frame_id
-        if not (0 <= frame_id < 2**64 and 0 <= capture_ns < 2**63):
-            raise InputError("frame_id and capture_ns must be from 0 up, and fit 64 bits")
+        check_range("frame_id", frame_id, 0, 2**64 - 1, whole=True)
+        check_range("capture_ns", capture_ns, 0, 2**62, whole=True)
         if not (self._lent and self._lent[0] is image):
             given = image if isinstance(image, Picture) else Picture.from_array(image)
             layout = wire.LAYOUTS[len(given.planes) - 1]
@@ -107,10 +108,16 @@ class Client:
         return frame_id
 
     def receive(self, timeout_s: float | None = None) -> Record:
-        """The oldest record not yet received, of the last 64."""
+        """The next record. One that has waited for 0.25 s gives way to a newer one."""
         deadline_s = time.monotonic() + (self._timeout_s if timeout_s is None else timeout_s)
         while not self._records:
             self._read(deadline_s)
+        with suppress(TimeoutError, ConnectionError):
+            while len(self._free) < len(self._blocks) and _is_stale(self._records[-1]):
+                self._read(0)
+        while len(self._records) > 1 and _is_stale(self._records[0]):
+            self._records.popleft()
+            self.dropped += 1
         return self._records.popleft()
 
     def close(self) -> None:
@@ -152,6 +159,7 @@ class Client:
             self._free.append(slot)
             self.dropped += dropped
             if not dropped:
+                self.dropped += len(self._records) == _RECORDS_KEPT
                 self._records.append(json.loads(body[wire.DONE.size :]))
 
     def _fill(self, size: int, deadline_s: float) -> None:
@@ -160,6 +168,11 @@ class Client:
             if not (chunk := self._socket.recv(1 << 16)):
                 raise ConnectionError("the daemon closed the connection")
             self._inbox += chunk
+
+
+def _is_stale(record: Record) -> bool:
+    made_s = record["capture_ns"] / 1e9 + record["latency_ms"] / 1e3
+    return bool(time.monotonic() - made_s > wire.STALE_S)
 
 
 def _connect(path: str | os.PathLike[str], timeout_s: float) -> socket.socket:

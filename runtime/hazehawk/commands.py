@@ -84,18 +84,21 @@ def pipeline_options(*names: str) -> Callable[[F], F]:
 @click.option("--start-time", metavar="TIME", help="The first frame's, as 2026-07-05T08:30:00Z.")
 @click.option("--system-id", type=click.IntRange(1, 255), default=1, help="The log's vehicle.")
 @geo_options
+@click.option("--camera", "camera_name", metavar="NAME", help="Only this camera of a recording.")
 @click.option("--as-recorded", is_flag=True, help="Replay a recording's results, not its frames.")
 def run(
     source: str, out: Path | None, video: Path | None, geojson: Path | None, **options: Any
 ) -> None:
     """Detect in an image, a video, a folder, a camera or a recording: a JSON record a frame."""
     camera = pop_geo_options(options)
-    names = "telemetry", "start_time", "system_id", "as_recorded"
+    names = "telemetry", "start_time", "system_id", "as_recorded", "camera_name"
     feed = open_input(source, camera, **{name: options.pop(name) for name in names})
     if not feed.detects and (video or Options(**options) != Options()):
         raise InputError(
             "--video and the model's options need frames, and only results are being replayed"
         )
+    if video and len(feed.cameras) > 1:
+        raise InputError(f"--video shows one camera: add --camera, of {', '.join(feed.cameras)}")
     out = None if out == Path("-") else out
     models = (options[name] for name in ("model", "dehaze", "illumination"))
     guard = OutputGuard([*feed.paths, *(file for model in models for file in bundle_files(model))])

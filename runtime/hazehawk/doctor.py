@@ -131,12 +131,12 @@ def examine(options: dict[str, Any], config: Path | None) -> Iterator[Finding]:
     else:
         yield from check_gpu(device)
     if config:
-        from hazehawk.daemon.config_file import load_config
+        from hazehawk.daemon.config_file import file_stamp, load_config
         from hazehawk.daemon.preflight import preflight
 
         settings = load_config(config)
         yield from check_tensorrt(EngineStore(settings.detector.engines))
-        yield from preflight(settings)
+        yield from preflight(settings, file_stamp(config))
         return
     yield from check_tensorrt(EngineStore(options["engines"]))
     try:

@@ -33,6 +33,7 @@ class Input:
     total: int | None
     replays: Mapping[str, Replay] = field(default_factory=dict)  # by source
     detects: bool = True  # or else it holds results already, and no pictures
+    cameras: tuple[str, ...] = ()  # of a recording, whose frames alternate
 
     @classmethod
     def of_files(cls, files: Files) -> Input:
@@ -47,15 +48,16 @@ def open_input(
     start_time: str | None,
     system_id: int,
     as_recorded: bool,
+    camera_name: str | None,
 ) -> Input:
     """`camera` holds the fields of `GeoSettings` that were given."""
     segments = [] if is_live(source) else _segments(Path(source))
     if (telemetry or start_time) and (segments or is_live(source)):
         raise InputError("--telemetry and --start-time go with a video file")
     if segments:
-        return _recording(segments, camera, as_recorded)
-    if as_recorded:
-        raise InputError("--as-recorded goes with a recording of hazehawk serve")
+        return _recording(segments, camera_name, camera, as_recorded)
+    if as_recorded or camera_name:
+        raise InputError("--as-recorded and --camera go with a recording of hazehawk serve")
     if not telemetry and (name := "start_time" if start_time else next(iter(camera), None)):
         raise InputError(f"{flag(name)} is for geolocation, which needs --telemetry")
     if is_live(source):
@@ -92,10 +94,12 @@ def _segments(path: Path) -> list[Path]:
     return [path] if path.suffix.lower() == ".mcap" else []
 
 
-def _recording(segments: list[Path], given: dict[str, Any], as_recorded: bool) -> Input:
+def _recording(
+    segments: list[Path], only: str | None, given: dict[str, Any], as_recorded: bool
+) -> Input:
     from hazehawk.daemon.playback import Playback
 
-    playback = Playback(segments)
+    playback = Playback(segments, only)
     vehicle, replays = playback.about["vehicle"], {}
     for name, known in playback.about["cameras"].items():
         settings, lens = known.get("geo", {}), known.get("lens")
@@ -124,4 +128,4 @@ def _recording(segments: list[Path], given: dict[str, Any], as_recorded: bool) -
 
     if as_recorded or not playback.frame_count:
         return Input(recorded, paths, playback.record_count, replays, detects=False)
-    return Input(detected, paths, playback.frame_count, replays)
+    return Input(detected, paths, playback.frame_count, replays, cameras=playback.filmed)

@@ -56,7 +56,9 @@ class Options:
             return known
         given = self.classes.split(",") if isinstance(self.classes, str) else self.classes
         names = tuple(filter(None, (str(name).strip() for name in given)))
-        for name in names or ("",):
+        if not names:
+            raise InputError(f"classes names no class; the model has {', '.join(known)}")
+        for name in names:
             if name not in known:
                 raise InputError(f"the model has no class {name!r}; it has {', '.join(known)}")
         return names

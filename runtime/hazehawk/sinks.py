@@ -74,7 +74,10 @@ class VideoWriter(ExitStack):
         if result.status == "no_video":
             return
         if result.source != self._source:
-            self._source, self._start_s = result.source, self._last_s + self._shown_s
+            self._source, self._start_s = (
+                result.source,
+                self._last_s + self._shown_s - result.time_s,
+            )
         self._last_s = self._start_s + result.time_s
         self._shown_s = _STILL_S if result.is_still else self._step / _TICKS_PER_S
         frame_wh = result.width, result.height

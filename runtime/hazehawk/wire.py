@@ -12,6 +12,7 @@ MAGIC, VERSION = b"HZHK", 1
 MAX_SLOTS = 16
 MAX_SLOT_BYTES = 512 << 20
 MAX_REQUEST, MAX_REPLY = 256, 16 << 20
+STALE_S = 0.25  # a record that has waited this long gives way to its camera's next
 LAYOUTS = ("bgr", "nv12", "i420")
 MATRICES: tuple[ColourMatrix, ...] = ("bt601", "bt709", "bt2020")
 

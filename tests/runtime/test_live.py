@@ -1,13 +1,16 @@
 """A stream's clock, and telling a blind picture from a dark or a calm one."""
 
 import random
+from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 
 from hazehawk import Picture
 from hazehawk.live.clock import StreamClock
 from hazehawk.live.sight import Sight
+from hazehawk.video import to_picture
 from hazehawk_data.degrade import degrade
 
 
@@ -42,3 +45,23 @@ def test_noise_or_movement_is_sight_and_repeats_or_a_lens_cap_are_not(image):
     assert last_status(noisy(image, 0.5)) == "ok"
     assert last_status(noisy(np.ones_like(image), 2)) == "black"
     assert all(last_status([degrade(image, "dark", seed)]) == "ok" for seed in range(10))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"g": "10"}, {"g": "10", "b": "200k"}, {"intra-refresh": "1"}]
+)
+def test_a_still_that_a_codec_keeps_refining_is_frozen_and_a_slow_flight_is_not(flight, settings):
+    def statuses(images):
+        encoder, decoder = (
+            av.CodecContext.create("libx264", "w"),
+            av.CodecContext.create("h264", "r"),
+        )
+        encoder.width, encoder.height, encoder.pix_fmt = 640, 360, "yuv420p"
+        encoder.time_base, sight = Fraction(1, 10), Sight()
+        encoder.options = {"preset": "veryfast", "tune": "zerolatency", "g": "10"} | settings
+        for at, image in enumerate(images):
+            for packet in encoder.encode(av.VideoFrame.from_ndarray(image, "bgr24")):
+                yield from (sight.status(to_picture(f), at / 10) for f in decoder.decode(packet))
+
+    assert set(list(statuses([flight.frame(0).read().bgr()] * 45))[30:]) == {"frozen"}
+    assert set(statuses(flight.frame(at / 100).read().bgr() for at in range(20))) == {"ok"}

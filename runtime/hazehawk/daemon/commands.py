@@ -23,11 +23,12 @@ log = logging.getLogger("hazehawk")
 def serve(config: Path, check: bool) -> None:
     """Detect in live cameras until stopped."""
     signals: list[int] = []  # a handler that set an Event could interrupt its own lock
-    for number in (signal.SIGINT, signal.SIGTERM):
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
         signal.signal(number, lambda number, _: signals.append(number))
-    from hazehawk.daemon.config_file import load_config
+    from hazehawk.daemon.config_file import file_stamp, load_config
 
-    settings = load_config(config)
+    stamp, settings = file_stamp(config), load_config(config)
     if check:
         click.echo(f"{config} is valid.")
         return
@@ -35,7 +36,7 @@ def serve(config: Path, check: bool) -> None:
 
     sys.setswitchinterval(0.001)  # the longest that a busy thread keeps the detector waiting
     stop = threading.Event()
-    with Daemon(settings, stop):
+    with Daemon(settings, stop, stamp):
         while not (signals or stop.is_set()):
             time.sleep(0.05)
     log.info("Stopped.")

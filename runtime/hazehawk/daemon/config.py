@@ -155,10 +155,16 @@ class Config:
             raise InputError(f"its version is {self.version}; upgrade hazehawk")
         check_range("the number of cameras", len(self.camera), 1, MAX_CAMERAS)
         names = [camera.name for camera in self.camera]
-        ports = [(a.target, a.port) for c in self.camera if (a := c.address).listens]
-        for what, values in (("name", names), ("address", ports)):
-            if twice := [value for value in values if values.count(value) > 1]:  # type: ignore[arg-type]
-                raise InputError(f"two cameras have the {what} {twice[0]!r}")
+        ports = [place for camera in self.camera for place in camera.address.places]
+        if self.mavlink and (link := self.mavlink.address()).kind == "udpin":
+            ports.append(f"{link.place}:{link.number}")
+        ports = [place.replace("localhost:", "127.0.0.1:") for place in ports]
+        for what, values in (
+            ("cameras have the name", names),
+            ("listeners have the address", ports),
+        ):
+            if twice := [value for value in values if values.count(value) > 1]:
+                raise InputError(f"two {what} {twice[0]!r}")
         if not self.sockets.frames and any(c.address.kind == "push" for c in self.camera):
             raise InputError("a pushed camera needs a socket: set frames under [sockets]")
         if not self.mavlink and any(camera.geo for camera in self.camera):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import json
+import os
 import typing
 from collections.abc import Iterator
 from pathlib import Path
@@ -51,6 +52,12 @@ def load_config(path: Path) -> Config:
     raise InputError(f"{path}: {cause}")
 
 
+def file_stamp(path: Path) -> str:
+    """Changes with the file. A digest would let its passwords be guessed."""
+    status = path.stat()
+    return f"{status.st_ino}-{status.st_mtime_ns}"
+
+
 def _check_files(config: Config, camera: CameraSettings) -> None:
     """The camera's model and calibration load, and the classes named for it exist."""
     classes = Plan.of(config.options(camera)).selection.classes
@@ -72,7 +79,7 @@ def _prepared(value: Any, hint: Any, where: tuple[str | int, ...], folder: Path)
     if isinstance(value, str):
         is_bundle = where[-1] in _BUNDLE_KEYS and value != "off" and not (SHIPPED / value).is_dir()
         if Path in kinds or (is_bundle and (folder / value).exists()):
-            return str(folder.absolute() / Path(value).expanduser())
+            return str(folder.absolute() / os.path.expanduser(value))
     table = next(filter(dataclasses.is_dataclass, kinds), None)
     if not (isinstance(value, dict) and table):
         return value
@@ -80,9 +87,19 @@ def _prepared(value: Any, hint: Any, where: tuple[str | int, ...], folder: Path)
         raise InputError(f"write [[{where[-1]}]], with two brackets")
     hints = typing.get_type_hints(table)
     for key in value.keys() - hints.keys():
+        if homes := [name for name, keys in _tables(Config, "") if key in keys]:
+            raise InputError(f"{_place(where)}{key!r} belongs under {' or '.join(homes)}")
         (nearest,) = difflib.get_close_matches(key.lower(), hints, 1, cutoff=0)
         raise InputError(f"{_place(where)}there is no key {key!r}; the nearest is {nearest!r}")
     return {key: _prepared(item, hints[key], (*where, key), folder) for key, item in value.items()}
+
+
+def _tables(table: Any, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Every table below this one, with its keys."""
+    for key, hint in typing.get_type_hints(table).items():
+        for inner in filter(dataclasses.is_dataclass, _kinds(hint)):
+            yield f"[{name}{key}]", typing.get_type_hints(inner)
+            yield from _tables(inner, f"{name}{key}.")
 
 
 def _kinds(hint: Any) -> Iterator[Any]:

@@ -49,10 +49,12 @@ def serving(listener: socket.socket, serve: Serve) -> Iterator[None]:
             if len(clients) < MAX_CLIENTS:
                 thread = threading.Thread(None, attend, "hazehawk-client", [client], daemon=True)
                 clients[client], refusing = thread, False
-                thread.start()
-                continue
+                with suppress(RuntimeError):  # the system has no thread to spare
+                    thread.start()
+                    continue
+                del clients[client]
             if not refusing:
-                log.warning("%s has %d clients: no more.", listener.getsockname(), MAX_CLIENTS)
+                log.warning("%s has %d clients: no more.", listener.getsockname(), len(clients))
             refusing = True
             client.close()
 

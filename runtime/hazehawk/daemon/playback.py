@@ -17,7 +17,7 @@ from mcap.records import Channel, McapRecord, Message, Metadata
 from mcap.stream_reader import StreamReader
 
 from hazehawk.daemon import ros, segment
-from hazehawk.daemon.recorder import MAVLINK_TOPIC
+from hazehawk.daemon.recorder import MAVLINK_TOPIC, topic_of
 from hazehawk.detections import Detections
 from hazehawk.errors import InputError
 from hazehawk.frames import Frame, Result
@@ -32,7 +32,9 @@ _MAX_RECORD_BYTES = 256 << 20
 class Playback:
     """The segments of one flight, in order. Times are the daemon's CLOCK_MONOTONIC again."""
 
-    def __init__(self, paths: list[Path]) -> None:
+    def __init__(self, paths: list[Path], camera: str | None = None) -> None:
+        """With a `camera`, the others are passed over."""
+        self._prefix = "/" if camera is None else f"{topic_of(camera)}/"
         self._paths, self._epoch_ns = paths, 0
         self._cut: set[Path] = set()
         self.about: dict[str, Any] = {}
@@ -45,8 +47,15 @@ class Playback:
             elif topic.endswith("/image/compressed"):
                 self._pictured.add((ros.read_jpeg(content)[0], time_ns))
             self.record_count += topic.endswith("/record")
+        if self.about and camera not in (None, *self.about["cameras"]):
+            raise InputError(f"the recording's cameras are {', '.join(self.about['cameras'])}")
         if not self.record_count:
             raise InputError(f"{paths[0]} holds no records of hazehawk serve")
+
+    @property
+    def filmed(self) -> tuple[str, ...]:
+        """The cameras that have frames."""
+        return tuple(sorted({camera for camera, _ in self._pictured}))
 
     @property
     def frame_count(self) -> int:
@@ -89,7 +98,9 @@ class Playback:
                 elif isinstance(record, Channel):
                     topics[record.id] = record.topic
                 elif isinstance(record, Message) and self.about:
-                    yield topics[record.channel_id], record.log_time - self._epoch_ns, record.data
+                    topic = topics[record.channel_id]
+                    if topic == MAVLINK_TOPIC or topic.startswith(self._prefix):
+                        yield topic, record.log_time - self._epoch_ns, record.data
 
     def _records(self, path: Path) -> Iterator[McapRecord]:
         """A power cut leaves the last segment short or zero-filled; all before that is kept."""

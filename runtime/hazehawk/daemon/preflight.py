@@ -19,27 +19,31 @@ from hazehawk.live.camera import TIMEOUT_S
 _CONNECT_S, _WATCH_S = 6.0, 3.0
 _MIN_FPS = 2  # less for a camera with a longer time-out
 _MIN_MINUTES = 30
+_WITHOUT_HTTP = ". A daemon that is running can be checked only through [http]"
 
 
-def preflight(config: Config) -> Iterator[Finding]:
+def preflight(config: Config, stamp: str) -> Iterator[Finding]:
     mode = machine.power_mode()
     yield Finding("ok" if mode else "note", "power", mode or "this computer reports no power mode")
     try:
-        health = (config.http and _running_health(config.http)) or _rehearsed_health(config)
+        health = (config.http and _running_health(config.http)) or _rehearsed_health(config, stamp)
     except (HazehawkError, OSError) as error:
-        yield Finding("problem", "daemon", str(error))
+        yield Finding("problem", "daemon", f"{error}{'' if config.http else _WITHOUT_HTTP}")
+        return
+    if health["config"] != stamp:
+        yield Finding("problem", "daemon", "it was not started from this file as it is; restart it")
         return
     for pipeline in health["pipelines"]:
         yield Finding("ok", "pipeline", f"{pipeline} runs")
     for settings in config.camera:
-        camera = health["cameras"].get(settings.name, {"status": "not in the running daemon"})
+        camera = health["cameras"][settings.name]
         yield _judge_camera(
             settings.name, camera, _MIN_FPS * TIMEOUT_S / max(settings.timeout_s, TIMEOUT_S)
         )
     if config.recording:
-        yield _judge_recording(health.get("recording", {"status": "not in the running daemon"}))
+        yield _judge_recording(health["recording"])
     if config.mavlink:
-        link = health.get("mavlink", {"status": "not in the running daemon"})
+        link = health["mavlink"]
         level: Literal["ok", "problem"] = "ok" if link["status"] == "ok" else "problem"
         yield Finding(
             level, "MAVLink", f"{config.mavlink.url}: {link.get('error') or link['status']}"
@@ -53,16 +57,16 @@ def _running_health(settings: Http) -> dict[str, Any] | None:
     try:
         connection.request("GET", "/health", headers=login)
         health = json.load(connection.getresponse())
-        return health if isinstance(health, dict) and "pipelines" in health else None
+        return health if isinstance(health, dict) and "config" in health else None
     except (OSError, ValueError, http.client.HTTPException):
         return None
     finally:
         connection.close()
 
 
-def _rehearsed_health(config: Config) -> dict[str, Any]:
+def _rehearsed_health(config: Config, stamp: str) -> dict[str, Any]:
     stop = threading.Event()
-    with Daemon(config, stop, rehearse=True) as daemon:
+    with Daemon(config, stop, stamp, rehearse=True) as daemon:
         while not (daemon.ready.is_set() or stop.wait(0.05)):
             pass
         deadline_s = time.monotonic() + _CONNECT_S

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import logging
 import math
@@ -23,7 +24,6 @@ import cv2
 from hazehawk.daemon import ros
 from hazehawk.daemon.config import Recording
 from hazehawk.daemon.segment import Segment, most_bytes, sync_folder
-from hazehawk.errors import InputError
 from hazehawk.frames import SIGHTED, Result
 from hazehawk.picture import Picture
 
@@ -45,12 +45,8 @@ class Recorder:
     def __init__(self, settings: Recording, about: dict[str, Any], *, rehearse: bool) -> None:
         """Every segment holds `about`. A rehearsal measures the rate, and keeps nothing."""
         self._settings, self._rehearse = settings, rehearse
-        settings.folder.mkdir(parents=True, exist_ok=True)
-        if not os.access(settings.folder, os.W_OK):
-            raise InputError(f"{settings.folder}, for the recording, cannot be written")
-        earlier = sum(file.stat().st_size for file in settings.folder.glob("flight-*/*.mcap"))
-        self._room = int(settings.max_mb * 1e6) - earlier
-        self._frame_room = _FRAME_SHARE * min(self._room, self._free())
+        self._room = self._frame_room = 0.0
+        self._surveyed = False
         # Fixed, so that a step of the wall clock cannot reorder a flight.
         self._epoch_ns = time.time_ns() - time.monotonic_ns()
         self._about = json.dumps(about | {"monotonic_to_stamp_ns": self._epoch_ns})
@@ -63,6 +59,7 @@ class Recorder:
         self._opened_s = self._failed_s = -math.inf
         self._history: deque[tuple[float, int]] = deque(maxlen=_RATE_SYNCS)
         self._limit = self._fault = ""
+        self._attempt(self._survey)
         self._thread = threading.Thread(target=self._run, name="hazehawk-recorder", daemon=True)
         self._thread.start()
 
@@ -112,6 +109,17 @@ class Recorder:
         with suppress(OSError):
             return shutil.disk_usage(self._settings.folder).free
         return 0
+
+    def _survey(self) -> None:
+        """How much room earlier flights have left. A folder that is unusable now is tried again."""
+        folder = self._settings.folder
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise OSError(errno.EACCES, "it cannot be written")
+        earlier = sum(file.stat().st_size for file in folder.glob("flight-*/*.mcap"))
+        self._room = self._settings.max_mb * 1e6 - earlier
+        self._frame_room = _FRAME_SHARE * min(self._room, self._free())
+        self._surveyed = True
 
     def _submit(self, job: Callable[[], None]) -> None:
         if self._jobs.qsize() < _MAX_QUEUED:
@@ -181,6 +189,8 @@ class Recorder:
         if self._limit == "full" or now_s - self._failed_s < _RETRY_S:
             self.dropped += 1
             return
+        if not self._surveyed:
+            self._survey()
         room = (
             (self._frame_room if is_frame else self._room) - self._closed_bytes - len(self._about)
         )

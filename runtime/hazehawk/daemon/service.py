@@ -37,8 +37,12 @@ class Daemon(ExitStack):
     The loop has its own thread, so that the daemon can still stop if a GPU hangs.
     """
 
-    def __init__(self, config: Config, stop: threading.Event, *, rehearse: bool = False) -> None:
+    def __init__(
+        self, config: Config, stop: threading.Event, stamp: str, *, rehearse: bool = False
+    ) -> None:
+        """`stamp` tells the configuration's file from any other, and from its later edits."""
         super().__init__()
+        self._stamp = stamp
         self.ready = threading.Event()
         self._config, self._stop, self._rehearse = config, stop, rehearse
         self._arrived = threading.Condition()
@@ -69,6 +73,7 @@ class Daemon(ExitStack):
             "version": 1,
             "status": "starting" if not self.ready.is_set() else "ok" if well else "degraded",
             "uptime_s": round(time.monotonic() - self._started_s, 1),
+            "config": self._stamp,
             "pipelines": self._pipelines,
             "cameras": cameras,
             "subscribers": {

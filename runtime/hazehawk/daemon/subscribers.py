@@ -11,10 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from hazehawk.daemon.listener import has_hung_up, peer_name
+from hazehawk.wire import STALE_S
 
 log = logging.getLogger("hazehawk")
-
-_STALE_S = 0.25  # a record that has waited this long gives way to its camera's next
 
 
 @dataclass(slots=True, eq=False)
@@ -40,7 +39,7 @@ class Subscribers:
         with self._changed:
             for outbox in self._outboxes:
                 waiting = outbox.waiting
-                if waiting and now_s - waiting[0][0] > _STALE_S:
+                if waiting and now_s - waiting[0][0] > STALE_S:
                     outbox.waiting = deque(item for item in waiting if item[1] != camera)
                     self.dropped += len(waiting) - len(outbox.waiting)
                     if not outbox.warned:

@@ -13,7 +13,7 @@ from hazehawk.errors import InputError
 
 Kind = Literal["rtsp", "udp", "rtp", "v4l2", "gst", "push"]
 FORMS = "rtsp://HOST/PATH, udp://HOST:PORT, rtp://HOST:PORT, /dev/videoN, gst:PIPELINE or push"
-_LIVE = re.compile(r"[a-z][a-z0-9+]*://|gst:|/dev/(video\d|v4l/)", re.IGNORECASE)
+_LIVE = re.compile(r"[a-z][a-z0-9+]*://|rtsps?:|gst:|/dev/(video\d|v4l/)", re.IGNORECASE)
 _SETTINGS = {
     "udp": {},
     "rtp": {"codec": "h264|h265", "payload": r"9[6-9]|1[01]\d|12[0-7]"},
@@ -33,6 +33,12 @@ class Address:
     @property
     def listens(self) -> bool:
         return self.kind in ("udp", "rtp")
+
+    @property
+    def places(self) -> list[str]:
+        """Where it listens. RTP takes the next port too."""
+        count = {"udp": 1, "rtp": 2}.get(self.kind, 0)
+        return [f"{self.target}:{self.port + step}" for step in range(count)]
 
     def redacted(self, message: str) -> str:
         """A GStreamer message without the URLs and passwords of this pipeline."""

@@ -25,7 +25,7 @@ _BLIND_EVERY_S = 0.5
 _REPEAT_LOG_S = 10.0
 _MEANINGS = {
     "ok": "seeing",
-    "late": "frames arrive late",
+    "late": "frames arrive late; if the camera sends B-frames, turn them off",
     "black": "the picture is black",
     "frozen": "the picture is frozen",
     "max_det": "more objects than max_det; some go unreported",

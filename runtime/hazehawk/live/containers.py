@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import ipaddress
 import shlex
+import shutil
 import socket
 import struct
 import subprocess
@@ -22,10 +23,14 @@ from hazehawk.video import open_container
 _CONNECT_S = 5.0
 _LISTEN_S = 60.0  # long, since starting afresh could lose a camera's first key frame
 _UDP_BUFFER = str(4 << 20)  # a 4K key frame arrives in one burst
+_GST_LAUNCH = "gst-launch-1.0"
+_DIES_WITH_US = ("setpriv", "--pdeathsig", "KILL")
 _QUICK = {"analyzeduration": "50000", "fpsprobesize": "0", "correct_ts_overflow": "0"}
-# Matroska carries raw frames with their size, colours and timestamps.
+# Matroska carries raw frames with their size, colours and timestamps, but not their padding:
+# GStreamer pads the rows of any other width, and FFmpeg would read them as packed.
 _GST_TAIL = (
-    "! queue leaky=downstream max-size-buffers=1 ! videoconvert ! video/x-raw,format=I420"
+    "! queue leaky=downstream max-size-buffers=1 ! videoconvert ! videoscale add-borders=false"
+    " ! video/x-raw,format=I420,width=[8,32000,8],height=[2,32000,2]"
     " ! matroskamux streamable=true ! fdsink sync=false fd={}"
 )
 
@@ -64,6 +69,8 @@ def open_live(address: Address, silence_s: float) -> AbstractContextManager[Inpu
 @contextmanager
 def _gstreamer(address: Address, silence_s: float) -> Iterator[InputContainer]:
     """The system's GStreamer in a process of its own, where a plugin's crash costs a reconnect."""
+    if not shutil.which(_GST_LAUNCH):
+        raise SetupError(f"{_GST_LAUNCH} is missing; install gstreamer1.0-tools")
     ours, theirs = socket.socketpair()
     # FFmpeg looks at its time-out only when a read returns.
     ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 100_000))
@@ -72,14 +79,11 @@ def _gstreamer(address: Address, silence_s: float) -> Iterator[InputContainer]:
     errors: list[str] = []
     with ours:
         with theirs:
-            try:
-                process = subprocess.Popen(
-                    ["gst-launch-1.0", "-q", "--no-fault", "--no-position", *words],
-                    stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE,
-                    pass_fds=[theirs.fileno()], text=True, errors="replace",
-                )  # fmt: skip
-            except FileNotFoundError:
-                raise SetupError("gst-launch-1.0 is missing; install gstreamer1.0-tools") from None
+            process = subprocess.Popen(
+                [*_DIES_WITH_US, _GST_LAUNCH, "-q", "--no-fault", "--no-position", *words],
+                stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE,
+                pass_fds=[theirs.fileno()], text=True, errors="replace",
+            )  # fmt: skip
 
         def listen() -> None:
             for line in process.stderr or ():

@@ -19,6 +19,7 @@ from hazehawk.video import to_picture, video_stream
 _BACK_OFF_S = (0.1, 1.0)
 _QUEUED_S = 0.004  # a packet that is read quicker than this was waiting for us
 _CATCH_UP_S = 0.5
+_REORDER_S = 2.0
 # How long packets may come without a picture. Listening afresh is free, and finds a new codec;
 # connecting afresh could miss the key frame that was about to come.
 _PATIENCE_S = {True: 1.5, False: 12.0}
@@ -37,7 +38,7 @@ class Reader(threading.Thread):
 
     def run(self) -> None:
         pause_s = _BACK_OFF_S[0]
-        self._feed.fault = f"{self._address.shown}: no frame has come yet"
+        self._feed.fault = f"{self._address.shown}: nothing that decodes has come yet"
         while not self._stopping.is_set():
             count, started_s = self._count, time.monotonic()
             try:
@@ -49,6 +50,8 @@ class Reader(threading.Thread):
                 cause = error.strerror or "it cannot be read"  # the error's text holds the URL
             except HazehawkError as error:
                 cause = str(error)
+            except Exception as error:  # nothing may end this thread; the text could hold the URL
+                cause = f"it cannot be opened ({type(error).__name__})"
             self._feed.fault = f"{self._address.shown}: {cause}"
             pause_s = _BACK_OFF_S[0] if self._count > count else min(2 * pause_s, _BACK_OFF_S[1])
             self._stopping.wait(started_s + pause_s - time.monotonic())
@@ -61,16 +64,23 @@ class Reader(threading.Thread):
         decoder.thread_type, decoder.thread_count = "SLICE", 0  # frame threads hold frames back
         opened_s = idle_s = time.monotonic()
         skipping, settled, connected = True, False, False
-        period_s, cost_s, previous_s, pictureless_s = 1 / 30, 0.0, 0.0, 0.0
+        period_s, cost_s, previous_s, lead_s, pictureless_s = 1 / 30, 0.0, 0.0, 0.0, 0.0
         for packet in container.demux(stream):
             now_s = time.monotonic()
             if self._stopping.is_set() or not packet.size:
                 break
+            if now_s - idle_s > self._silence_s:  # what the demuxer held back when it timed out
+                return "it sends nothing"
             if pictureless_s > _PATIENCE_S[self._address.listens]:
-                return "no picture decodes; check its codec, and send a key frame every second"
+                return "no key frame comes" if skipping else "no picture decodes; check its codec"
             queued, lag_s = now_s - idle_s < _QUEUED_S, 0.0
             if packet.pts is not None and stream.time_base:
-                stamp_s = float(packet.pts * stream.time_base)
+                # With B-frames, only the decoding times are in order.
+                order = packet.pts if packet.dts is None else packet.dts
+                lead_s = max(
+                    lead_s, min(float((packet.pts - order) * stream.time_base), _REORDER_S)
+                )
+                stamp_s = float(order * stream.time_base) + lead_s
                 lag_s = clock.lag_s(stamp_s, now_s, now_s - idle_s)
                 period_s += 0.1 * (min(max(stamp_s - previous_s, -0.2), 0.2) - period_s)
                 previous_s = stamp_s
@@ -92,7 +102,7 @@ class Reader(threading.Thread):
                 capture_s = now_s - lag_s
                 if frame.pts is not None and stream.time_base:
                     capture_s = clock.capture_s(float(frame.pts * stream.time_base))
-                if not -1 < now_s - capture_s - lag_s < 1:  # from before a reset of the stamps
+                if abs(now_s - capture_s - lag_s) > _REORDER_S:  # from before a reset
                     capture_s = now_s - lag_s
                 feed.connections += not connected
                 connected = True

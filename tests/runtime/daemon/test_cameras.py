@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from hazehawk import Pipeline
 from hazehawk_bench.rig import (
     COMMAND,
     Process,
@@ -87,6 +88,7 @@ def test_black_frozen_and_stuck_cameras_say_so_and_hold_up_nothing(tmp_path):
         camera_table("black", GST.format("pattern=black")),
         camera_table("frozen", url),
         camera_table("stuck", f"gst:filesrc location={tmp_path / 'never'}"),
+        camera_table("misspelt", "udp://127.0..1:5600"),
         camera_table("broken", "gst:nosuchelement"),
         camera_table("unplugged", "/dev/video63?size=640x480&fps=30"),
     ]
@@ -98,11 +100,40 @@ def test_black_frozen_and_stuck_cameras_say_so_and_hold_up_nothing(tmp_path):
         next_status(heard, "ok", source="moving", width=320)
         next_status(heard, "no_video", source="stuck")
         until(lambda: "nosuchelement" in daemon.health()["cameras"]["broken"]["fault"])
+        assert "UnicodeError" in daemon.health()["cameras"]["misspelt"]["fault"]
         assert "No such file" in daemon.health()["cameras"]["unplugged"]["fault"]
         assert "frozen" not in {r["status"] for _, r in heard if r["source"] == "moving"}
         daemon.process.terminate()
         assert daemon.process.wait(10) == 0
-    os.close(os.open(tmp_path / "never", os.O_RDWR))
+    until(lambda: subprocess.run(["pgrep", "-f", f"location={tmp_path}"]).returncode == 1)
+
+
+@pytest.mark.parametrize("size_wh", [(854, 480), (427, 241)])
+def test_gstreamer_frames_of_any_size_keep_their_rows(size_wh):
+    caps = "video/x-raw,width={},height={}".format(*size_wh)
+    with Pipeline(size=64) as pipeline:
+        results = pipeline.stream(f"gst:videotestsrc is-live=true ! {caps}", pictures=True)
+        image = next(result for result in results if result.picture).picture.bgr((70, 60))
+        results.close()
+    assert (
+        image[:30, 5].min() > 230 and image[:30, 65, 0].min() > 230 > 30 > image[:30, 65, 1:].max()
+    )
+
+
+def test_b_frames_keep_their_order_in_time(tmp_path):
+    url = f"udp://127.0.0.1:{free_port()}"
+    words = "ffmpeg -nostdin -v error -re -f lavfi -i testsrc2=160x90:rate=5 -g 10 -threads 1"
+    words += (
+        f" -c:v libx264 -x264-params b-adapt=0:rc-lookahead=0 -f mpegts {url}?localaddr=127.0.0.1"
+    )
+    with (
+        Served(tmp_path, camera_table("a", url, 64, "timeout_s = 5")) as daemon,
+        Process(words.split()),
+    ):
+        heard = daemon.listen()
+        until(lambda: sum(record["frame"] >= 0 for _, record in heard) > 18)
+    times = [record["capture_ns"] for _, record in heard if record["frame"] >= 0][5:]
+    assert times == sorted(set(times))
 
 
 def test_frames_that_waited_in_a_socket_are_not_passed_off_as_fresh(tmp_path):

@@ -53,7 +53,10 @@ def load(folder, text):
         (CAMERA + 'model = "nowhere"', "nowhere"),
         (CAMERA + 'frame = "big"', "such as 1920x1080"),
         (CAMERA + CAMERA, "two cameras have the name"),
-        (CAMERA + CAMERA.replace("front", "rear"), "two cameras have the address"),
+        (CAMERA + CAMERA.replace("front", "rear"), "two listeners have the address"),
+        (CAMERA + camera_table("a", "rtp://localhost:5599"), "two listeners"),
+        (CAMERA + '[mavlink]\nurl = "udpin://:5600"', "two listeners"),
+        (CAMERA + "fov_deg = 60", "belongs under .camera.geo."),
         (CAMERA + '[http]\nlisten = "0.0.0.0:8080"', "set a token"),
         (CAMERA + '[http]\nlisten = "8080"', "like 127.0.0.1:8080"),
         (CAMERA + '[http]\ntoken = "hunter2"', "16 characters"),
@@ -164,6 +167,7 @@ def test_doctor_says_go_for_real_frames_and_no_go_without(tmp_path):
     assert not list((tmp_path / "flights").iterdir())
     with Served(tmp_path, tables + camera_table("rear", "push")) as daemon:
         report = cli("doctor", daemon.config, code=1).stdout
+        assert "restart it" in cli("doctor", tmp_path / "a.toml", code=1).stdout
     assert report.endswith("\nNO-GO\n") and "rear: no video" in report
 
 

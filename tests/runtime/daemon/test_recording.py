@@ -135,6 +135,15 @@ def test_a_full_disk_costs_one_log_line_and_recording_resumes(tmp_path, image):
     assert len(list(tmp_path.rglob("*.mcap"))) == 2
 
 
+def test_a_folder_that_is_unusable_at_the_start_stops_only_the_recording(tmp_path, image):
+    (tmp_path / "flights").touch()
+    with serve(tmp_path) as daemon:
+        flying = fly(daemon, image, range(10_000), 0.1)
+        assert next(flying)["detections"] and daemon.health()["recording"]["status"] == "failing"
+        (tmp_path / "flights").unlink()
+        until(lambda: next(flying) and daemon.health()["recording"]["bytes"])
+
+
 @pytest.mark.parametrize("name", ["front", "a b", "é", "9", "_x"])
 def test_any_camera_name_makes_a_ros_topic(name):
     from hazehawk.daemon.recorder import topic_of

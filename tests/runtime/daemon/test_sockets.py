@@ -96,7 +96,7 @@ def test_cameras_share_one_model_and_keep_their_own_selection(daemon, image):
 
 
 def test_a_flood_is_dropped_counted_and_starves_no_other_camera(daemon, image):
-    before = daemon.health()["cameras"]["rogue"]["dropped"]
+    before = daemon.health()["cameras"]["rogue"]
     with connect(daemon, "rogue") as flood, connect(daemon) as slow:
         slow.push(image, 5)
         for index in range(200):
@@ -106,8 +106,22 @@ def test_a_flood_is_dropped_counted_and_starves_no_other_camera(daemon, image):
         seen = [flood.receive()["frame"]]
         while seen[-1] != 199:
             seen.append(flood.receive()["frame"])
-        assert seen == sorted(seen) and flood.dropped > 0
-        assert daemon.health()["cameras"]["rogue"]["dropped"] - before == flood.dropped
+        assert seen == sorted(seen) and len(seen) + flood.dropped == 200
+        after = daemon.health()["cameras"]["rogue"]
+        frames, dropped = (after[key] - before[key] for key in ("frames", "dropped"))
+        assert frames + dropped == 200 and dropped > 0
+
+
+def test_a_client_that_asks_late_gets_the_newest_record(daemon, image):
+    with connect(daemon, "rogue") as client:
+        for _ in range(4):
+            with pytest.raises(InputError, match="whole number"):
+                client.push(image, capture_ns=time.monotonic() * 1e9)
+        for index in range(6):
+            client.push(image, index)
+            time.sleep(0.1)
+        time.sleep(1)
+        assert (client.receive()["frame"], client.dropped) == (5, 5)
 
 
 def test_an_old_frame_is_called_late(daemon, image):
