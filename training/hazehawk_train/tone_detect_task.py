@@ -16,7 +16,7 @@ from hazehawk_data.degrade import between
 from hazehawk_train import augment
 from hazehawk_train.crops import Crops, CropSampler
 from hazehawk_train.grid_loss import grid_loss
-from hazehawk_train.tone_task import Lesson, Pairs, ToneTask, corrected, tone_losses
+from hazehawk_train.tone_task import Lesson, Pairs, ToneTask, corrected
 
 _TEACHER = "flight"
 _CROP_SIDE = 224
@@ -44,7 +44,7 @@ class ToneDetectTask(ToneTask):
         super().__init__(lesson, train, aside, device)
         self.recipe = replace(self.recipe, rate=3e-4, teacher=_TEACHER, replayable=False)
         self._detector = detector.to(device).requires_grad_(False)
-        crops = 32 if device.type == "cuda" else 4
+        crops = 32 if device.type == "cuda" else 2
         sampler = CropSampler(self._bank, self._dice, crops, _CROP_SIDE, weather=False)
         self._sampler = sampler.plain(self.bank_side)
 
@@ -58,11 +58,8 @@ class ToneDetectTask(ToneTask):
         pairs: Pairs = batch[0]
         crops: Crops = batch[1]
         thumbnails = augment.quantise(F.adaptive_avg_pool2d(crops.images, THUMBNAIL_WH[::-1]))
-        # In one pass, since the crops alone are too few for batch normalisation.
-        maps = model(torch.cat([pairs.inputs, thumbnails]))
-        count = len(pairs.inputs)
-        gain, offset, gate_logit = (part[:count] for part in maps)
-        restored = corrected(crops.images, maps[0][count:], maps[1][count:]).clamp(0, 1)
+        model.eval()  # a few crops would spoil the statistics that batch normalisation has learnt
+        restored = corrected(crops.images, *model(thumbnails)[:2]).clamp(0, 1)
         grid = self._detector(torch.where(batch[2], restored, crops.images))
         detect = torch.stack(list(grid_loss(grid, crops).values())).sum()
-        return tone_losses(gain, offset, gate_logit, pairs) | {"detect": _WEIGHT * detect}
+        return super().losses(model, pairs) | {"detect": _WEIGHT * detect}

@@ -24,7 +24,7 @@ _RENDERED_SHARE = 0.02
 _SENSOR_NOISE = (0.5, 1.15)
 _BINNING = (3.0, 16.0)  # sensor pixels to a thumbnail's, along a side
 _ECHOES = 4  # weathers to a view, which costs more than the network does
-_STREET_SHARE, _FARMLAND_SHARE = 0.12, 0.1
+_STREET_SHARE, _FARMLAND_SHARE = 0.1, 0.05
 _STREET_GAIN = 2.5  # at most: a sky holds nothing to restore
 _NIGHT_LIFT = 0.6  # the power of `night_gain`
 _CAST_WEIGHT = 1.5  # how much more an error of colour counts than PSNR has it
@@ -102,7 +102,17 @@ class ToneTask:
         return self._pairs(self._bank)
 
     def losses(self, model: nn.Module, batch: Pairs) -> dict[str, Tensor]:
-        return tone_losses(*model(batch.inputs), batch)
+        gain, offset, gate_logit = model(batch.inputs)
+        miss = corrected(batch.inputs, gain, offset) - batch.targets
+        coarse = F.avg_pool2d(miss, 8)
+        cast = coarse - coarse.mean(dim=1, keepdim=True)
+        error, tint = (part.square().mean(dim=(1, 2, 3), keepdim=True) for part in (miss, cast))
+        # The logarithm of the error is what PSNR averages; it also weighs dark and bright alike.
+        floor = torch.where(batch.needed, 2e-4, 2e-3)
+        return {
+            "image": ((error + _CAST_WEIGHT * tint) / floor).log1p().mean(),
+            "gate": F.binary_cross_entropy_with_logits(gate_logit, batch.needed.float()),
+        }
 
     @torch.no_grad()
     def finish(self, model: nn.Module) -> dict[str, float]:
@@ -139,21 +149,6 @@ class ToneTask:
         clear = (clear * log_between(dice, (0.98, 1.05), batch, 3)).clamp(0, 1)
         pairs = self._lesson(dice, clear, is_night, log_between(dice, _BINNING, batch))
         return pairs._replace(inputs=augment.quantise(pairs.inputs))
-
-
-def tone_losses(
-    gain: Tensor, offset: Tensor, gate_logit: Tensor, pairs: Pairs
-) -> dict[str, Tensor]:
-    miss = corrected(pairs.inputs, gain, offset) - pairs.targets
-    coarse = F.avg_pool2d(miss, 8)
-    cast = coarse - coarse.mean(dim=1, keepdim=True)
-    error, tint = (part.square().mean(dim=(1, 2, 3), keepdim=True) for part in (miss, cast))
-    # The logarithm of the error is what PSNR averages; it also weighs dark and bright alike.
-    floor = torch.where(pairs.needed, 2e-4, 2e-3)
-    return {
-        "image": ((error + _CAST_WEIGHT * tint) / floor).log1p().mean(),
-        "gate": F.binary_cross_entropy_with_logits(gate_logit, pairs.needed.float()),
-    }
 
 
 def corrected(images: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
