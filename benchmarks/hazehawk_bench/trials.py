@@ -117,7 +117,7 @@ def pushing(folder: Path) -> Figures:
             image = images[index % len(images)]
             shared = client.acquire(1920, 1080)
             shared.planes[0][:] = image
-            works = (
+            works: tuple[Callable[[], object], ...] = (
                 partial(pipeline.detect, image),
                 *(partial(round_trip, x) for x in (shared, image)),
             )

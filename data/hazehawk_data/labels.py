@@ -16,7 +16,7 @@ from PIL import Image
 from PIL.ExifTags import Base as Exif
 
 from hazehawk.errors import InputError
-from hazehawk.images import PILLOW_FORMATS, IMAGE_SUFFIXES, read_image
+from hazehawk.images import IMAGE_SUFFIXES, PILLOW_FORMATS, read_image
 from hazehawk.picture import Floats, Size
 from hazehawk_data.dataset import IGNORED, Dataset, Sample, class_key
 

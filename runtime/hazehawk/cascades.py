@@ -127,11 +127,11 @@ def default_cpu_backend() -> str:
 
 def cpu_choice(plan: Plan) -> tuple[str, Precision]:
     backend, asked = plan.options.backend, plan.options.precision
-    best: Precision = "int8" if "int8" in plan.detector.graphs else "fp32"
-    return (
-        backend if backend in CPU_BACKENDS else default_cpu_backend(),
-        best if asked == "auto" else asked,
-    )
+    backend = backend if backend in CPU_BACKENDS else default_cpu_backend()
+    # ONNX Runtime is slower in INT8 unless convolutions' outputs are quantised, as flight's are.
+    gains = backend == "openvino" or plan.detector.contract.decoder == "grid"
+    best: Precision = "int8" if gains and "int8" in plan.detector.graphs else "fp32"
+    return backend, best if asked == "auto" else asked
 
 
 def open_gpu() -> CudaDevice:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 import av
 import cv2
@@ -101,9 +101,8 @@ def open_container(
     timeout: tuple[float, float] | None = None,
 ) -> InputContainer:
     """`timeout` is the seconds for opening, and for each read."""
-    keywords = _LENIENT_TAGS | {"timeout": timeout}
-
-    return cast(InputContainer, av.open(source, "r", demuxer, _LIMITS | options, **keywords))
+    keywords: dict[str, Any] = {"timeout": timeout, **_LENIENT_TAGS}
+    return av.open(source, "r", demuxer, _LIMITS | options, **keywords)
 
 
 def video_stream(container: InputContainer, name: str) -> VideoStream:

@@ -77,7 +77,7 @@ def flatten(dice: TorchDice, images: Tensor) -> Tensor:
     ground = between(dice, (0.2, 0.45), batch) * log_between(dice, (0.88, 1.14), batch, 3)
     field = smooth_field(dice, batch, height, width) + between(dice, (-0.9, -0.1), batch)
     contrast = (between(dice, (0.12, 0.45), batch) + 2 * field.clamp(min=0)).clamp(max=1)
-    return (ground + (images - mean) * contrast).clamp(0, 1)
+    return torch.clamp(ground + (images - mean) * contrast, 0, 1)
 
 
 def binned_dusk(dice: TorchDice, images: Tensor, dusk: Dusk, binning: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ def binned_dusk(dice: TorchDice, images: Tensor, dusk: Dusk, binning: Tensor) ->
     step = (dimmed / unit * (_NOISE_STEPS / _NOISE_REACH)).clamp(max=_NOISE_STEPS - 1).long()
     bias, spread = _noise_table(images.device)
     noise = spread.take(step) * dice.normal(*images.shape) / binning
-    return (dimmed + unit * (bias.take(step) + noise)).clamp(0, 1)
+    return torch.clamp(dimmed + unit * (bias.take(step) + noise), 0, 1)
 
 
 def recolour(dice: TorchDice, images: Tensor) -> Tensor:

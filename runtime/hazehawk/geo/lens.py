@@ -86,7 +86,7 @@ def read_lens(path: Path) -> Lens:
     fields = {re.sub("[_ ]", "", key.lower()): value for key, value in _fields(path).items()}
 
     def numbers(*names: str) -> Array:
-        value = next((fields[name] for name in names if name in fields), [])
+        value: Any = next((fields[name] for name in names if name in fields), [])
         value = value.get("data", "?") if isinstance(value, dict) else value
         try:
             return np.array(value.split() if isinstance(value, str) else value, float).ravel()

@@ -74,7 +74,7 @@ def warp_of_pixels(before: Thumbnail | None, after: Thumbnail | None) -> Warp | 
         return warp
     # A pan may be too fast for flow to find unaided.
     window = cv2.createHanningWindow(before.shape[::-1], cv2.CV_32F)
-    shift, _ = cv2.phaseCorrelate(*(t - np.float32(128) for t in (before, after)), window)
+    shift, _ = cv2.phaseCorrelate(before - np.float32(128), after - np.float32(128), window)
     return _flow(before, after, (shift[0], shift[1]))
 
 

@@ -120,7 +120,7 @@ class LLSCB(nn.Module):
         for adapt, scale in zip(self.adapters, self.scales, strict=True):
             tower = nn.Sequential(adapt)
             for convolution in self.shared:
-                tower.extend([fuse_conv_bn_eval(convolution, next(norms)), nn.SiLU()])  # type: ignore[arg-type]
+                tower.extend([fuse_conv_bn_eval(convolution, next(norms)), nn.SiLU()])  # type: ignore[arg-type, type-var]
             towers.append(tower)
             boxes.append(copy.deepcopy(self.boxes))
             for parameter in boxes[-1].parameters():

@@ -60,9 +60,9 @@ class Mentor:
         spread = student.stem[1].get_parameter("1.weight").abs()
         weight[:, : len(spread)] *= (spread / spread.mean())[:, None, None]
         for layer in (block.split, block.merge):
-            weight, scale, shift = (part[: len(spread)] for part in layer.parameters())
-            nn.init.dirac_(weight)
-            shift.fill_(1.5 * _NEARLY_LINEAR)
+            kernel, _, bias = (part[: len(spread)] for part in layer.parameters())
+            nn.init.dirac_(kernel)
+            bias.fill_(1.5 * _NEARLY_LINEAR)
 
     def loss(self, images: Tensor, backbone: Sequence[Tensor], neck: Sequence[Tensor]) -> Tensor:
         teacher = self._model
