@@ -23,7 +23,7 @@ _BANK_SIDE = 400
 _RENDERED_SHARE = 0.02
 _SENSOR_NOISE = (0.5, 1.15)
 _BINNING = (3.0, 16.0)  # sensor pixels to a thumbnail's, along a side
-_ECHOES = 4  # weathers to a view, which costs more than the network does
+_ECHOES = 2  # weathers to a view, which costs more than the network does
 _STREET_SHARE, _FARMLAND_SHARE = 0.1, 0.05
 _STREET_GAIN = 2.5  # at most: a sky holds nothing to restore
 _NIGHT_LIFT = 0.6  # the power of `night_gain`
@@ -93,7 +93,7 @@ class ToneTask:
     ) -> None:
         rendered = rendered_dataset(int(_RENDERED_SHARE * len(train.samples)), TRAINING_SEED)
         samples = train.samples + rendered.samples
-        self.recipe = Recipe(128 if device.type == "cuda" else 64, samples_per_epoch=len(samples))
+        self.recipe = Recipe(128 if device.type == "cuda" else 32, samples_per_epoch=len(samples))
         self._lesson, self._dice = lesson, TorchDice(device)
         self._bank = Bank(samples, self.bank_side, device)
         self._aside = Bank(aside.samples, _BANK_SIDE, device) if aside.samples else None
