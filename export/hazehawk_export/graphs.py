@@ -75,7 +75,8 @@ def export_graph(model: nn.Module) -> bytes:
     if isinstance(model, BoxDetector):
         stage, reference = _BoxesStage(model.folded()), _BoxesStage(model).eval()
     else:
-        stage = reference = (_DetectStage if isinstance(model, Detector) else _MapsStage)(model)
+        stage = _DetectStage(model) if isinstance(model, Detector) else _MapsStage(model)
+        reference = stage
     if isinstance(model, Detector | BoxDetector):
         sizes = [(320, 192), (3 * model.STRIDE, 256)]
         rows, columns = torch.export.Dim("rows", max=512), torch.export.Dim("columns", max=512)

@@ -11,7 +11,7 @@ from hazehawk.bundle import Contract, image_contract
 from hazehawk.errors import HazehawkError, InputError
 from hazehawk.picture import Floats
 from hazehawk.restoring.diffusion import Chain
-from hazehawk.restoring.stages import stacked
+from hazehawk.restoring.stages import shares, stacked
 from hazehawk_data.degrade import degrade
 from hazehawk_data.render import Flight
 from hazehawk_export.graphs import traced
@@ -31,7 +31,7 @@ class ImageGraph(nn.Module):
         if isinstance(self.network, Cidnet):
             restored: Tensor = self.network(planes)
         else:
-            state, condition, estimate, row = planes.split(planes.shape[2] // 3, dim=2)
+            state, condition, estimate, row = torch.split(planes, planes.shape[2] // 3, dim=2)
             restored = self.network(state, row[:, :1, :, :1], condition, estimate)
         return restored.permute(0, 2, 3, 1)
 
@@ -60,6 +60,6 @@ def example_input(model: Cidnet | Denoiser) -> Floats:
     """A rendered street at dusk or in haze, as the stage's graph takes it."""
     clear = Flight(size_wh=model.config.input_wh).frame(0).read().bgr()
     if isinstance(model, Cidnet):
-        return degrade(clear, "dark").astype(np.float32) / 255
-    estimate, hazy = (image.astype(np.float32) / 255 for image in (clear, degrade(clear, "haze")))
+        return shares(degrade(clear, "dark"))
+    estimate, hazy = shares(clear), shares(degrade(clear, "haze"))
     return stacked(Chain(50, 0).noised(estimate, 20), 1.2, hazy, estimate)

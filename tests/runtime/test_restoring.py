@@ -54,6 +54,15 @@ def test_tiles_that_disagree_fade_into_each_other():
     assert np.ptp(flat) > 140 and np.abs(np.diff(flat, axis=1)).max() <= 3
 
 
+def test_a_tile_is_reused_for_its_own_frame_but_not_for_an_equal_one():
+    calls, image = [], np.zeros((64, 96, 3), np.uint8)
+    stage = tiled(lambda x: calls.append(x) or x)
+    for _ in range(2):
+        restore = stage.look(image, IDENTITY, 1.0)
+        assert np.array_equal(restore(image), restore(image))
+    assert len(calls) == 2
+
+
 def test_auto_leaves_a_clear_frame_exactly_as_it_is(both, pipeline, image):
     result = both.process(image)
     assert result.enhanced == () and np.array_equal(result.image(), image)

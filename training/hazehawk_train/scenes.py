@@ -27,7 +27,7 @@ def draw_views(
     steps = span / view
     steps[:, 0] *= torch.where(dice.uniform(batch) < 0.5, -1.0, 1.0)
     views, _ = bank.view(index, centre, steps.diag_embed(), size_wh[1], size_wh[0])
-    return (views.contiguous() * log_between(dice, (0.97, 1.08), batch, 3)).clamp(0, 1)
+    return torch.clamp(views.contiguous() * log_between(dice, (0.97, 1.08), batch, 3), 0, 1)
 
 
 def by_day(bank: Bank, dice: TorchDice, count: int, night_weight: float = 0.0) -> Tensor:

@@ -28,7 +28,7 @@ class Sampling:
     steps: int = 50
     early: float = 0.8  # AccSamp's tau: the share of the steps that is left when the draft is taken
     late: float = 0.6  # its omega: the share that runs again from the aligned image
-    guidance: float = 1e-3  # times the gradient of MS-SSIM, summed over pixels
+    guidance: float = 3e-3  # times the gradient of MS-SSIM, summed over pixels
     temperature: float = 0.25  # of the noise; at 1 the result is a draw from the whole posterior
     seed: int = 0
 

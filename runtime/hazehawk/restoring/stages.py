@@ -8,9 +8,11 @@ import math
 import threading
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from hazehawk.backends import Runner
 from hazehawk.bundle import Stage
@@ -52,29 +54,29 @@ class ImageStage:
 class Tiled(ImageStage):
     """One pass over the image's own pixels, in tiles that fade into each other."""
 
-    _last: tuple[Pixels, Floats] | None = None
+    _last: tuple[object, Pixels, Floats] | None = None
 
     def look(self, image: Pixels, guide: Tone, weight: float) -> Restore:
-        return partial(self._restore, guide, weight)
+        return partial(self._restore, object(), guide, weight)
 
-    def _restore(self, guide: Tone, weight: float, image: Pixels) -> Pixels:
+    def _restore(self, frame: object, guide: Tone, weight: float, image: Pixels) -> Pixels:
         guided = guide.apply(image)
         restored = guided.copy()
         spans = map(_spans, image.shape[:2], self._size_wh[::-1])
         for (rows, fade_y), (columns, fade_x) in itertools.product(*spans):
             tile, under = guided[rows, columns], restored[rows, columns]
-            change = tile + (self._tile(tile) * 255 - tile) * weight - under
+            change = tile + (self._tile(frame, tile) * 255 - tile) * weight - under
             under[:] = _bytes(under + change * (fade_y[:, None] * fade_x)[..., None])
         return restored
 
-    def _tile(self, tile: Pixels) -> Floats:
-        """The last is kept, since whoever wants the picture asks for what was just detected in."""
+    def _tile(self, frame: object, tile: Pixels) -> Floats:
+        """The last is kept for its own frame, whose picture may be asked for next."""
         last, (height, width) = self._last, tile.shape[:2]
-        if last is None or not np.array_equal(last[0], tile):
+        if last is None or last[0] is not frame or not np.array_equal(last[1], tile):
             spare = 0, self._size_wh[1] - height, 0, self._size_wh[0] - width
             padded = cv2.copyMakeBorder(tile, *spare, cv2.BORDER_REFLECT)
-            self._last = last = tile.copy(), self._run(_shares(padded))[:height, :width]
-        return last[1]
+            self._last = last = frame, tile.copy(), self._run(shares(padded))[:height, :width]
+        return last[2]
 
 
 class Diffusion(ImageStage):
@@ -84,7 +86,7 @@ class Diffusion(ImageStage):
 
     def look(self, image: Pixels, guide: Tone, weight: float) -> Restore:
         small = resize(image, self._size_wh).copy()
-        hazy, tone = _shares(small), guide.spread(self._size_wh)
+        hazy, tone = shares(small), guide.spread(self._size_wh)
         estimate = tone.gain * hazy + tone.offset / 255
 
         def predict(state: Floats, ratio: float) -> Floats:
@@ -104,7 +106,7 @@ def stacked(state: Floats, ratio: float, condition: Floats, estimate: Floats) ->
 
 def _carried(before: Pixels, after: Pixels, image: Pixels) -> Pixels:
     """The change from `before` to `after`, made to the same frame at another size."""
-    gain = detail_gain(_shares(before), _shares(after))
+    gain = detail_gain(shares(before), shares(after))
     return Tone(gain, after - gain * before).apply(image)
 
 
@@ -119,9 +121,9 @@ def _spans(length: int, side: int) -> list[tuple[slice, Floats]]:
     return list(zip(parts, [np.ones_like(ramp), *fades], strict=True))
 
 
-def _shares(pixels: Pixels | cv2.typing.MatLike) -> Floats:
-    return pixels.astype(np.float32) / 255
+def shares(pixels: Pixels | cv2.typing.MatLike) -> Floats:
+    return np.asarray(pixels / np.float32(255), np.float32)
 
 
-def _bytes(levels: Floats) -> Pixels:
-    return np.rint(levels).clip(0, 255).astype(np.uint8)
+def _bytes(levels: NDArray[Any]) -> Pixels:
+    return np.asarray(np.rint(levels).clip(0, 255), np.uint8)

@@ -15,7 +15,7 @@ _SIXTH = math.pi / 3
 
 
 def to_hvi(bgr: Tensor, k: Tensor) -> Tensor:
-    blue, green, red = bgr.split(1, dim=1)
+    blue, green, red = bgr.chunk(3, dim=1)
     intensity = red.maximum(green).maximum(blue)
     chroma = intensity - red.minimum(green).minimum(blue)
     spread = chroma.clamp(_FLOOR, 1.0)
@@ -32,7 +32,7 @@ def to_hvi(bgr: Tensor, k: Tensor) -> Tensor:
 def from_hvi(hvi: Tensor, k: Tensor) -> Tensor:
     intensity = hvi[:, 2:].clamp(0, 1)
     plane = (hvi[:, :2].clamp(-1, 1) / _collapse(intensity, k.detach())).clamp(-1, 1)
-    h, v = plane.split(1, dim=1)
+    h, v = plane.chunk(2, dim=1)
     larger, smaller = h.abs().maximum(v.abs()), h.abs().minimum(v.abs())
     slope = smaller / larger.clamp(_FLOOR, 1.0)
     saturation = (larger * (1 + slope * slope).sqrt()).clamp(0, 1)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hazehawk_data.dataset import Dataset
-from hazehawk_data.degrade import Haze
+from hazehawk_data.degrade import Haze, between
 from hazehawk_train import augment
 from hazehawk_train.bank import Bank, TorchDice
 from hazehawk_train.cidnet.loss import joint_losses, ssim
@@ -18,7 +18,8 @@ from hazehawk_train.scenes import Guide, by_day, draw_views, psnr_db
 from hazehawk_train.task import Preset, Recipe
 
 _BANK_SIDE, _STEP = 704, (1.0, 1.5)
-_SENSOR_NOISE = (0.2, 1.0)  # from a frame scaled down for the detector to one at full size
+_SENSOR_NOISE = (0.7, 1.0)
+_SCALED_DOWN, _BINNING = 0.65, (1.3, 3.2)  # as for the detector; the rest are at full size
 _CROP = 64  # on a CPU, two of these from each view
 
 
@@ -73,7 +74,12 @@ class CidnetTask:
         haze = augment.some_haze(dice, clear)
         haze = Haze(haze.transmission ** (0.7 * augment.chance(dice, 0.15, batch)), haze.airlight)
         veil = haze.airlight * (1 - haze.transmission) * dusk.gain
-        dark = (augment.quantise(dusk.apply(haze.apply(clear), dice)) - veil) / haze.transmission
+        hazy = haze.apply(clear)
+        binned = augment.binned_dusk(dice, hazy, dusk, between(dice, _BINNING, batch))
+        dark = torch.where(
+            augment.chance(dice, _SCALED_DOWN, batch), binned, dusk.apply(hazy, dice)
+        )
+        dark = (augment.quantise(dark) - veil) / haze.transmission
         is_night = bank.is_night[index].view(-1, 1, 1, 1)
         return Views(torch.where(is_night, clear, dark.clamp(0, 1)), clear, is_night)
 

@@ -94,7 +94,7 @@ class Denoiser(nn.Module):
 
         def normalised(mean_change: Tensor, pixels: int) -> Tensor:
             noise = deviation * pixels**-0.5
-            return mean_change / (noise * noise + _TYPICAL_CHANGE**2).sqrt()
+            return mean_change / torch.sqrt(noise * noise + _TYPICAL_CHANGE**2)
 
         def cues(pooled: Tensor, extremes: Tensor, pixels: int) -> Tensor:
             """The state averaged to this level, the darkest and brightest values, and the row."""

@@ -196,7 +196,7 @@ class DiffDehazeTask(_Task):
             clear = draw_views(self._bank, self._dice, self.draw(), config.input_wh)
             hazy = generate_haze(hazegen, clear, int(torch.randint(1 << 31, ())))
             for pair in ((hazy, clear), (hazy.flip(3), clear.flip(3))):
-                yield from zip(pair[0].split(count), pair[1].split(count), strict=True)
+                yield from zip(*(torch.split(images, count) for images in pair), strict=True)
 
 
 def _load_photographs(folder: str, device: torch.device) -> Bank | None:
