@@ -8,7 +8,7 @@ demo: .venv/.base
 
 test: .venv/.dev
 	tests/install-tools
-	.venv/bin/pytest -q -n 2 --dist loadfile
+	.venv/bin/pytest -q -n 3 --dist loadfile
 
 lint: .venv/.dev
 	.venv/bin/ruff check .

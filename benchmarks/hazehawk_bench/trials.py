@@ -99,21 +99,25 @@ def overload(folder: Path) -> Figures:
 def pushing(folder: Path) -> Figures:
     """Median milliseconds from a 1080p BGR frame to its parsed record, in interleaved turns.
 
-    `enhance` is off, since the daemon would otherwise gain by reusing a video's maps.
+    With `auto` the daemon gains by reusing a video's maps; `off` shows what the trip itself costs.
     """
+    return {enhance: _pushing(folder, enhance) for enhance in ("auto", "off")}
+
+
+def _pushing(folder: Path, enhance: str) -> Figures:
     images = _images((1920, 1080), 4)
     times: dict[str, list[float]] = {"detect_ms": [], "in_place_ms": [], "with_copy_ms": []}
     with (
-        Served(folder, camera_table("front", "push", 640, 'enhance = "off"')) as daemon,
+        Served(folder, camera_table("front", "push", 640, f'enhance = "{enhance}"')) as daemon,
         Client(daemon.frames_path, "front", PATIENCE_S) as client,
-        Pipeline(enhance="off") as pipeline,
+        Pipeline(enhance=enhance) as pipeline,
     ):
 
         def round_trip(image: Any) -> None:
             client.push(image)
             client.receive()
 
-        for index in range(300):
+        for index in range(200):
             image = images[index % len(images)]
             shared = client.acquire(1920, 1080)
             shared.planes[0][:] = image

@@ -24,7 +24,7 @@ from hazehawk_train.flight import Detector
 
 OPSET = 19  # the first with FP16 Q/DQ; TensorRT 10.3 reads it
 IR_VERSION = 9
-_TOLERANCE = 0.01  # of each output channel's largest value; weights are rounded to FP16
+_TOLERANCE = 0.03  # of each output channel's largest value; FP16 weights alone can cost 0.01
 _COORDINATE_SCALE_PX = 25
 _SAME_QUERIES = 0.9  # near ties may fall either way where a model picks its best queries
 

@@ -17,6 +17,7 @@ _GROUP = "hazehawk.commands"
 _EXTRAS = {
     "torch": "train",
     "safetensors": "train",
+    "scipy": "train",
     "matplotlib": "report",
     "onnxscript": "train",
     "onnx": "engines",

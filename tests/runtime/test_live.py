@@ -29,6 +29,13 @@ def test_a_starved_reader_sees_its_whole_backlog_even_across_a_reset():
         assert lag_s == pytest.approx(index * 0.01, abs=0.011)
 
 
+def test_the_last_frame_of_a_dead_sender_does_not_make_its_successor_late():
+    clock = StreamClock()
+    clock.lag_s(50.0, 7.0, 0.04)
+    assert clock.lag_s(50.04, 7.9, 0.9) == pytest.approx(0.86)  # the demuxer held it back
+    assert clock.lag_s(1.4, 7.94, 0.04) == 0
+
+
 def last_status(images):
     sight = Sight()
     return [sight.status(Picture.from_array(x), at / 10) for at, x in enumerate(images)][-1]

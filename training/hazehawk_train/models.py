@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from hazehawk.bundle import StageName
 from hazehawk.errors import InputError
 from hazehawk_train.cidnet.task import PRESETS as CIDNET_PRESETS
 from hazehawk_train.detect_task import DetectTask
@@ -11,17 +12,21 @@ from hazehawk_train.flight import Detector, DetectorConfig, ToneConfig, ToneNet
 from hazehawk_train.gdeim.presets import PRESETS as GDEIM_PRESETS
 from hazehawk_train.gml.presets import PRESETS as GML_PRESETS
 from hazehawk_train.lhd.task import PRESETS as LHD_PRESETS
+from hazehawk_train.raw_task import RawTask
 from hazehawk_train.task import Preset
-from hazehawk_train.tone_task import ToneTask, dehaze_lesson, illumination_lesson
+from hazehawk_train.tone_detect_task import ToneDetectTask
+from hazehawk_train.tone_task import Lesson, ToneTask, dehaze_lesson, illumination_lesson
+
+
+def _tone(stage: StageName, pivot: float, lesson: Lesson) -> Preset:
+    recipes = {"detector": partial(ToneDetectTask, lesson)}
+    return Preset(stage, ToneNet, ToneConfig(pivot), partial(ToneTask, lesson), recipes)
+
 
 PRESETS = {
-    "flight": Preset("detect", Detector, DetectorConfig(), DetectTask),
-    "flight-dehaze": Preset(
-        "dehaze", ToneNet, ToneConfig(pivot=0.7), partial(ToneTask, dehaze_lesson)
-    ),
-    "flight-illumination": Preset(
-        "illumination", ToneNet, ToneConfig(pivot=0.0), partial(ToneTask, illumination_lesson)
-    ),
+    "flight": Preset("detect", Detector, DetectorConfig(), DetectTask, {"degraded": RawTask}),
+    "flight-dehaze": _tone("dehaze", 0.7, dehaze_lesson),
+    "flight-illumination": _tone("illumination", 0.0, illumination_lesson),
     **CIDNET_PRESETS,
     **LHD_PRESETS,
     **GDEIM_PRESETS,

@@ -18,14 +18,14 @@ class StreamClock:
 
     def __init__(self) -> None:
         self._offset_s = self._best_s = math.inf
-        self._stamp_s = self._lag_s = self._since_s = self._waited_s = 0.0
+        self._stamp_s = self._backlog_s = self._since_s = self._waited_s = 0.0
         self._packets = 0
 
     def lag_s(self, stamp_s: float, now_s: float, waited_s: float) -> float:
         """The age of a packet that has just been read, after waiting `waited_s` for it."""
         offset_s = now_s - stamp_s
         if stamp_s < self._stamp_s - _RESET_S:
-            self._offset_s, self._packets = offset_s - self._lag_s, 0
+            self._offset_s, self._packets = offset_s - max(0, self._backlog_s - waited_s), 0
         if not self._packets:
             self._since_s, self._waited_s, self._best_s = now_s, -waited_s, math.inf
         self._packets += 1
@@ -36,8 +36,9 @@ class StreamClock:
             if self._waited_s > span_s / 2:
                 self._offset_s = self._best_s
         self._offset_s = min(self._offset_s, offset_s)
-        self._stamp_s, self._lag_s = stamp_s, offset_s - self._offset_s
-        return self._lag_s
+        lag_s = offset_s - self._offset_s
+        self._stamp_s, self._backlog_s = stamp_s, lag_s - waited_s  # it outlasts a reset
+        return lag_s
 
     def capture_s(self, stamp_s: float) -> float:
         return stamp_s + self._offset_s

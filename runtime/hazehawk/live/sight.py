@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from hazehawk.picture import Picture, Pixels
 
 FROZEN_S = 1.0
-_ROWS = 48
+_ROWS = 32
 _BLACK_LEVEL = 8  # of 255, for the brightest patch; night scenes reach several times this
 # A codec goes on refining a still picture, by little and evenly. A sensor's noise or the aircraft's
 # movement changes the mean by more, a slow drift adds up, and a small moving object is a peak.
