@@ -102,7 +102,8 @@ def open_container(
 ) -> InputContainer:
     """`timeout` is the seconds for opening, and for each read."""
     keywords: dict[str, Any] = {"timeout": timeout, **_LENIENT_TAGS}
-    return av.open(source, "r", demuxer, _LIMITS | options, **keywords)
+    container: InputContainer = av.open(source, "r", demuxer, _LIMITS | options, **keywords)
+    return container
 
 
 def video_stream(container: InputContainer, name: str) -> VideoStream:
