@@ -6,9 +6,11 @@ SOURCES := runtime:data:training:engines:export:benchmarks
 demo: .venv/.base
 	.venv/bin/hazehawk demo
 
+# The workers share the cores, so PyTorch's own threads would only spin. Files run in order of name,
+# which starts the slow engine tests early.
 test: .venv/.dev
 	tests/install-tools
-	.venv/bin/pytest -q -n 3 --dist loadfile
+	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 3 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev
 	.venv/bin/ruff check .

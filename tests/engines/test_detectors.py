@@ -21,11 +21,16 @@ from hazehawk_engines.build import build_engines, gpu_graph
 from hazehawk_engines.builder import compile_graph, with_input_size
 from hazehawk_engines.half import load_graph, to_half
 from hazehawk_engines.quantise import activations, quantise_for_cpu, quantise_for_gpu
-from hazehawk_export import bundles
+from hazehawk_export import bundles, graphs
 from hazehawk_train.checkpoint import load_checkpoint
 from support import iou, refused
 
 TRAINED, UNTRAINED = ["gdeim-sf-n", "yolo-gml-n"], ["gdeim-sf-s", "yolo-gml-s"]
+
+
+def at_one_shape(model):
+    """Tracing with free sides takes most of an export, and an engine has only one shape."""
+    return graphs.traced(graphs._BoxesStage(model.folded()), torch.zeros(1, 384, 640, 3))
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +43,10 @@ def bundle(tmp_path_factory, scene):
     @functools.cache
     def exported(name):
         source = name if name in TRAINED else papers.untrained(name)
-        bundles.export_bundle([source], folder / name, folder / "frames")
+        with pytest.MonkeyPatch.context() as patch:
+            if name in UNTRAINED:
+                patch.setattr(bundles, "export_graph", at_one_shape)
+            bundles.export_bundle([source], folder / name, folder / "frames")
         return folder / name
 
     return exported
@@ -129,7 +137,7 @@ def test_a_bundle_runs_and_builds_like_flights(bundle, scene):
 def test_a_model_without_weights_is_timed_as_untrained_and_says_how_to_train_it(
     bundle, monkeypatch, tmp_path
 ):
-    graph = load_bundle(bundle("yolo-gml-s"))["detect"].graph("fp32").read()
+    graph = load_bundle(bundle("yolo-gml-n"))["detect"].graph("fp32").read()
     monkeypatch.setattr(bundles, "export_graph", lambda _: graph)
     (row,) = Suite(None, [Options("yolo-gml-s", size=96)], ["array"], [None], 2, 1).run()["results"]
     assert row["untrained"] and row["name"].endswith("untrained") and row["fps"] > 0

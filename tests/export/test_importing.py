@@ -160,9 +160,11 @@ def test_the_command_imports_and_calibrates_without_torch(tmp_path, image):
     words = ["export", path, "--out", tmp_path / "bundle", "--calibrate", images]
     subprocess.run([sys.executable, "-c", script, *words], check=True)
     exact = Pipeline(tmp_path / "bundle", conf=0.3, **EXACT).detect(image)[:10]
+    unenhanced = {"enhance": "off", "backend": "onnxruntime"}
+    assert Pipeline(tmp_path / "bundle", **unenhanced).precision == "fp32"  # its faster one
     for conf in (0.01, 0.3):
-        pipeline = Pipeline(tmp_path / "bundle", conf=conf, enhance="off", backend="onnxruntime")
-        assert (pipeline.precision, pipeline.classes) == ("int8", NAMES)
+        pipeline = Pipeline(tmp_path / "bundle", conf=conf, precision="int8", **unenhanced)
+        assert pipeline.classes == NAMES
         assert np.median(iou(exact.boxes_xyxy, pipeline.detect(image).boxes_xyxy).max(1)) > 0.9
 
 

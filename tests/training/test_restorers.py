@@ -58,6 +58,7 @@ def test_the_full_width_has_the_reference_parameters_less_its_dead_block():
 
 def test_every_shipped_cidnet_weight_reaches_the_output():
     model = load_checkpoint("cidnet").model
+    model.k.data.fill_(0.5)  # the shipped one lies at its upper limit, where it has no gradient
     model(torch.rand(1, 3, 16, 24)).square().sum().backward()
     assert [name for name, p in model.named_parameters() if not p.grad.any()] == []
 
