@@ -20,9 +20,9 @@ from hazehawk.plan import Plan
 from hazehawk.progress import track
 from hazehawk_data.classical import clahe, dark_channel_prior
 from hazehawk_data.contact_sheet import ContactSheet
-from hazehawk_data.dataset import Dataset, Sample, class_key
+from hazehawk_data.dataset import Dataset, Sample
 from hazehawk_data.degrade import Condition, degrade
-from hazehawk_data.evaluate import AP_CONF, Protocol, in_classes
+from hazehawk_data.evaluate import AP_CONF, Protocol, in_classes, scored_classes
 from hazehawk_data.scoring import psnr, score_detections, ssim
 from hazehawk_data.toolkit import score_as_visdrone
 
@@ -83,13 +83,6 @@ class Ablation:
             "numeric_precision": pipeline.precision,
         }
 
-    def classes(self, dataset: Dataset) -> tuple[str, ...]:
-        """The dataset's classes that are scored."""
-        wanted = set(map(class_key, self.plan.options.wanted(self.plan.selection.classes)))
-        if classes := tuple(name for name in dataset.classes if class_key(name) in wanted):
-            return classes
-        raise InputError(f"the model knows none of the classes {', '.join(dataset.classes)}")
-
     def detection(
         self,
         title: str,
@@ -99,7 +92,7 @@ class Ablation:
         protocol: Protocol = "coco",
     ) -> list[Row]:
         """A row for each method. Under a `condition` it has fidelity, at the network's size."""
-        asked, classes = self.plan.options, self.classes(dataset)
+        asked, (dataset, classes) = self.plan.options, scored_classes(self.plan, dataset)
         records, sizes = [_Record() for _ in self.methods], []
         shown = dataset.samples[len(dataset.samples) // 2]
         for sample in track(dataset.samples, f"Ablation, {title}", len(dataset.samples)):

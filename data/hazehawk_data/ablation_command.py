@@ -19,7 +19,7 @@ from hazehawk_data import contact_sheet
 from hazehawk_data.ablation import Row, evenly, open_ablation
 from hazehawk_data.dataset import Dataset
 from hazehawk_data.degrade import Condition
-from hazehawk_data.evaluate import Protocol
+from hazehawk_data.evaluate import Protocol, scored_classes
 from hazehawk_data.readers import open_dataset, split_path
 
 log = logging.getLogger("hazehawk")
@@ -118,7 +118,7 @@ def ablate_dataset(
     sheet = _claimed(request, (file for file in files if isinstance(file, Path)))
     rows = []
     with open_ablation(request.against, **options) as ablation:
-        scored = {name for dataset in sets.values() for name in ablation.classes(dataset)}
+        scored = {name for each in sets.values() for name in scored_classes(ablation.plan, each)[1]}
         unscored = [name for name in day.classes if name not in scored]
         if unscored and options["classes"] is None:
             log.warning("Not scored, since the model has no such class: %s.", ", ".join(unscored))

@@ -120,13 +120,15 @@ def evaluate(
     if as_json:
         click.echo(json.dumps({"dataset": str(dataset)} | report, indent=2))
         return
-    per_class = report.pop("per_class", {})
+    per_class, by_height = report.pop("per_class", {}), report.pop("by_height", [])
     rows = [[k, ", ".join(v) or None if isinstance(v, list) else v] for k, v in report.items()]
     print_table(["Figure", "Value"], rows)
     if per_class:
         print_table(
             ["Class", "AP50", "AP"], [[k, v["ap50"], v["ap"]] for k, v in per_class.items()]
         )
+    if by_height:
+        print_table(["Height from, px", "Objects", "Recall"], [[*r.values()] for r in by_height])
 
 
 @click.command()

@@ -13,11 +13,11 @@ import numpy as np
 from hazehawk import Detections, Frame, InputError, Options, Picture, Pipeline
 from hazehawk.images import read_image
 from hazehawk.picture import Pixels, fit
-from hazehawk.plan import Plan
+from hazehawk.plan import PERSON, PERSON_KINDS, Plan
 from hazehawk.progress import track
 from hazehawk_data.dataset import IGNORED, OTHER, Dataset, Sample, class_key
 from hazehawk_data.degrade import Condition, degrade
-from hazehawk_data.scoring import psnr, score_detections, ssim
+from hazehawk_data.scoring import psnr, score_detections, score_heights, ssim
 from hazehawk_data.toolkit import score_as_visdrone
 
 log = logging.getLogger("hazehawk")
@@ -36,10 +36,7 @@ def evaluate_detection(
     """Detection figures and, under a `condition`, fidelity at the network's size."""
     plan = Plan.of(Options(**options))
     asked = plan.options
-    wanted = set(map(class_key, asked.wanted(plan.selection.classes)))
-    classes = tuple(name for name in dataset.classes if class_key(name) in wanted)
-    if not classes:
-        raise InputError(f"the model knows none of the classes {', '.join(dataset.classes)}")
+    dataset, classes = scored_classes(plan, dataset)
     unscored = [name for name in dataset.classes if name not in classes]
     if unscored and asked.classes is None:
         log.warning("Not scored, since the model has no such class: %s.", ", ".join(unscored))
@@ -70,12 +67,14 @@ def evaluate_detection(
         figures = score_as_visdrone(outcomes, sizes, classes, asked.conf)
     else:
         figures = score_detections(outcomes, classes, asked.conf, asked.max_det)
+    scales = [1.0 if asked.tile else plan.content_wh(size)[1] / size[1] for size in sizes]
     return (
         {"split": dataset.part or None, "protocol": protocol}
         | _about(pipeline, len(outcomes))
         | {"size": asked.size, "tile": asked.tile, "max_det": asked.max_det, "conf": asked.conf}
         | {"degrade": condition, "enhanced_images": enhanced, "unscored_classes": unscored}
         | figures
+        | score_heights(outcomes, scales, asked.conf)
         | _mean_fidelity(fidelity)
     )
 
@@ -90,6 +89,18 @@ def evaluate_pairs(pairs: list[tuple[Path, Path]], **options: Any) -> dict[str, 
                 raise InputError(f"{degraded} is {raw.size_wh} but {twin} is {reference.size_wh}")
             fidelity.append(_fidelity(raw.bgr(), pipeline.enhance(raw), reference.bgr()))
     return {"protocol": "pairs"} | _about(pipeline, len(pairs)) | _mean_fidelity(fidelity)
+
+
+def scored_classes(plan: Plan, dataset: Dataset) -> tuple[Dataset, tuple[str, ...]]:
+    """The dataset, with both kinds called `person` if that is asked for, and its wanted classes."""
+    if PERSON in plan.options.class_names:
+        names = (PERSON if class_key(name) in PERSON_KINDS else name for name in dataset.classes)
+        dataset = replace(dataset, classes=tuple(names))
+    wanted = set(map(class_key, plan.wanted))
+    classes = tuple(dict.fromkeys(name for name in dataset.classes if class_key(name) in wanted))
+    if not classes:
+        raise InputError(f"the model knows none of the classes {', '.join(dataset.classes)}")
+    return dataset, classes
 
 
 def in_classes(

@@ -12,8 +12,9 @@ import numpy as np
 from hazehawk.detections import Detections
 from hazehawk.picture import Floats, Pixels
 from hazehawk_data.dataset import IGNORED, Sample
-from hazehawk_data.matching import drop_ignored, drop_regions, hits
+from hazehawk_data.matching import claims, drop_ignored, drop_regions, hits
 
+HEIGHTS_PX = (0, 4, 6, 8, 12, 16, 24, 32)  # where each band of `score_heights` starts
 MAX_PSNR_DB = 100.0  # for equal images: JSON has no infinity
 
 
@@ -52,14 +53,14 @@ def score_detections(
     from faster_coco_eval import COCO, COCOeval_faster
 
     truths: list[dict[str, Any]] = []
-    claims: list[dict[str, Any]] = []
+    reported: list[dict[str, Any]] = []
     for image_id, outcome in enumerate(outcomes):
         found, truth = drop_regions(*outcome)
         rows = _coco_rows(image_id, truth.boxes_xyxy, truth.held_ids.tolist())
         crowds = (truth.class_ids == IGNORED).tolist()
         truths += [row | {"iscrowd": int(c)} for row, c in zip(rows, crowds, strict=True)]
         rows = _coco_rows(image_id, found.boxes_xyxy, found.class_ids.tolist())
-        claims += [row | {"score": s} for row, s in zip(rows, found.scores.tolist(), strict=True)]
+        reported += [row | {"score": s} for row, s in zip(rows, found.scores.tolist(), strict=True)]
 
     def coco(rows: list[dict[str, Any]]) -> Any:
         return COCO(
@@ -70,7 +71,9 @@ def score_detections(
             }
         )
 
-    evaluation = COCOeval_faster(coco(truths), coco(claims), "bbox", print_function=lambda *_: None)
+    evaluation = COCOeval_faster(
+        coco(truths), coco(reported), "bbox", print_function=lambda *_: None
+    )
     evaluation.params.maxDets = [max_det]
     evaluation.evaluate()
     evaluation.accumulate()
@@ -90,6 +93,28 @@ def score_detections(
             name: {"ap": mean(table[:, :, index, 0]), "ap50": mean(table[0, :, index, 0])}
             for index, name in enumerate(classes)
         },
+    }
+
+
+def score_heights(
+    outcomes: list[tuple[Detections, Sample]], scales: list[float], conf: float
+) -> dict[str, Any]:
+    """Recall by an object's height times its image's scale, and wrong boxes, from `conf` up."""
+    objects, right = np.zeros((2, len(HEIGHTS_PX)), int)
+    wrong = 0
+    for (found, sample), scale in zip(outcomes, scales, strict=True):
+        found, truth = drop_ignored(found[found.scores >= conf], sample)
+        heights = (truth.boxes_xyxy[:, 3] - truth.boxes_xyxy[:, 1]) * scale
+        bands, rows = np.digitize(heights, HEIGHTS_PX[1:]), claims(found, truth)
+        np.add.at(objects, bands, 1)
+        np.add.at(right, bands[rows[rows >= 0]], 1)
+        wrong += int((rows < 0).sum())
+    return {
+        "false_alarms_per_image": round(wrong / len(outcomes), 2),
+        "by_height": [
+            {"from_px": start, "objects": count, "recall": percent(hit / count) if count else None}
+            for start, count, hit in zip(HEIGHTS_PX, objects.tolist(), right.tolist(), strict=True)
+        ],
     }
 
 

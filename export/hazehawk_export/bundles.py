@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hazehawk.bundle import GRID, MAPS, Stage, StageName, boxes_contract, load_bundle
+from hazehawk.bundle import GRID, MAPS, PANEL_MAPS, Stage, StageName, boxes_contract, load_bundle
 from hazehawk.errors import InputError
 from hazehawk_export.assemble import assemble, check_paths
 from hazehawk_export.graphs import export_graph
@@ -14,7 +14,7 @@ from hazehawk_export.images import contract_of, export_image_graph
 from hazehawk_train.checkpoint import Checkpoint, load_checkpoint
 from hazehawk_train.cidnet.network import Cidnet
 from hazehawk_train.detector import BoxDetector
-from hazehawk_train.flight import Detector
+from hazehawk_train.flight import Detector, ToneNet
 from hazehawk_train.lhd.network import Denoiser
 from hazehawk_train.models import PRESETS
 
@@ -34,7 +34,7 @@ def export_bundle(
         stage = _stage(checkpoint)
         if stage.name in stages:
             raise InputError(f"{source} is a second {stage.name} stage; a bundle holds one")
-        if source == checkpoint.name and stage.contract in (GRID, MAPS):
+        if source == checkpoint.name and stage.contract in (GRID, PANEL_MAPS):
             # Its ranges were measured when the shipped bundle was made.
             stage = replace(stage, ranges=load_bundle("flight")[stage.name].ranges)
         stages[stage.name] = stage, checkpoint
@@ -63,4 +63,5 @@ def _stage(checkpoint: Checkpoint) -> Stage:
         return replace(stage, contract=contract, classes=model.config.classes)
     if isinstance(model, Detector):
         return replace(stage, contract=GRID, classes=model.config.classes)
-    return stage
+    assert isinstance(model, ToneNet)
+    return replace(stage, contract=PANEL_MAPS if model.extremes else MAPS)

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from hazehawk.backends.onnxruntime import OnnxRuntimeRunner
 from hazehawk.errors import HazehawkError
 from hazehawk.picture import Floats, Size
-from hazehawk.tone import THUMBNAIL_WH
+from hazehawk.tone import PANELS_WH, THUMBNAIL_WH, thumbnail_panels
 from hazehawk_data.degrade import degrade
 from hazehawk_data.render import Flight
 from hazehawk_engines.half import store_weights_as_half, with_nodes
 from hazehawk_train.detector import BoxDetector
-from hazehawk_train.flight import Detector
+from hazehawk_train.flight import Detector, ToneNet
 
 OPSET = 19  # the first with FP16 Q/DQ; TensorRT 10.3 reads it
 IR_VERSION = 9
@@ -82,7 +82,8 @@ def export_graph(model: nn.Module) -> bytes:
         rows, columns = torch.export.Dim("rows", max=512), torch.export.Dim("columns", max=512)
         dynamic = ({1: model.STRIDE * rows, 2: model.STRIDE * columns},)
     else:
-        sizes, dynamic = [THUMBNAIL_WH], None
+        assert isinstance(model, ToneNet)
+        sizes, dynamic = [PANELS_WH if model.extremes else THUMBNAIL_WH], None
     graph = traced(stage, torch.zeros(1, sizes[0][1], sizes[0][0], 3), dynamic)
     for size_wh in sizes:
         check_graph(graph, reference, size_wh)
@@ -103,9 +104,11 @@ def traced(stage: nn.Module, example: Tensor, dynamic: Any = None) -> bytes:
 
 
 def check_graph(graph: bytes, stage: nn.Module, size_wh: Size) -> None:
-    clear = Flight(size_wh=size_wh).frame(0).read().bgr()
+    is_maps = isinstance(stage, _MapsStage)
+    clear = Flight(size_wh=(320, 192) if is_maps else size_wh).frame(0).read().bgr()
     runner = OnnxRuntimeRunner(graph, size_wh, 1)
-    for image in (clear, degrade(clear, "both")):
+    for frame in (clear, degrade(clear, "both")):
+        image = np.vstack(thumbnail_panels(frame))[: size_wh[1]] if is_maps else frame
         with torch.no_grad():
             expected = stage(torch.tensor(image)[None].float())[0].numpy()
         if isinstance(stage, _BoxesStage):

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from hazehawk.errors import InputError
 from hazehawk.files import atomic, require_unused
 from hazehawk.options import SIZE_RANGE
-from hazehawk.tone import THUMBNAIL_WH
+from hazehawk.tone import PANELS_WH, THUMBNAIL_WH
 
 VERSION = 1
 SHIPPED = Path(__file__).parent / "bundles"
@@ -64,6 +64,7 @@ def image_contract(decoder: str, native_wh: tuple[int, int], *, guided: bool) ->
 
 
 MAPS = Contract("maps", "thumbnail", "nhwc-bgr-0-255", 8, "tone")
+PANEL_MAPS = replace(MAPS, resize="panels")
 GRID = Contract("detector", "letterbox", "nhwc-bgr-0-255", 32, "grid")
 
 
@@ -98,7 +99,8 @@ class Stage:
     @property
     def enhancer_wh(self) -> tuple[int, int]:
         """The one input of an enhancer's graph. A denoiser's is three images and a row."""
-        width, height = self.contract.native_wh or THUMBNAIL_WH
+        own = PANELS_WH if self.contract == PANEL_MAPS else THUMBNAIL_WH
+        width, height = self.contract.native_wh or own
         return width, 3 * height + 1 if self.contract.decoder == "diffusion" else height
 
     def engine_precision(self, asked: Precision) -> Precision:
@@ -200,8 +202,8 @@ def _contract(name: StageName, entry: dict[str, Any]) -> Contract:
     if given.get("native_wh") is not None:
         given["native_wh"] = tuple(given["native_wh"])
     contract = Contract(**given)
-    plain, is_other = (GRID, _is_boxes) if name == "detect" else (MAPS, _is_image)
-    if not (contract == plain or is_other(contract)):
+    plain, is_other = ([GRID], _is_boxes) if name == "detect" else ([MAPS, PANEL_MAPS], _is_image)
+    if not (contract in plain or is_other(contract)):
         raise ValueError(f"this release cannot run a {name} stage with {given}")
     return contract
 

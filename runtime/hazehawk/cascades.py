@@ -20,6 +20,7 @@ from hazehawk.errors import InputError, SetupError
 from hazehawk.frames import Frame, Result
 from hazehawk.options import CPU_BACKENDS, TENSORRT_BACKENDS
 from hazehawk.overlap import usable_cores
+from hazehawk.people import PeopleCascade
 from hazehawk.picture import Picture, Pixels, Size
 from hazehawk.plan import Plan
 from hazehawk.tiling import TiledCascade
@@ -81,6 +82,10 @@ def _as_planned(
     shapes: Sequence[Size] = (),
     gpu: tuple[Device, GpuBackend] | None = None,
 ) -> Cascade:
+    if plan.merges:
+        rest = partial(_as_planned, open_plain=open_plain, backend=backend, shapes=shapes, gpu=gpu)
+        return PeopleCascade(plan, rest)
+
     def open_inner(plan: Plan) -> Cascade:
         return TiledCascade(plan, open_plain, shapes) if plan.options.tile else open_plain(plan)
 

@@ -38,7 +38,7 @@ _HELP = {
     "dehaze": ("NAME|BUNDLE|off", "The dehazer, if not the model's own."),
     "illumination": ("NAME|BUNDLE|off", "The illumination stage, if not the model's own."),
     "conf": ("0..1", "The lowest score to report."),
-    "classes": ("A,B", "Report only these classes."),
+    "classes": ("A,B", "Report only these classes. person joins pedestrian and people."),
     "max_det": ("N", "The most detections per frame."),
     "backend": (None, "The inference library."),
     "precision": (None, "auto is INT8 on a CPU and FP16 on a GPU."),

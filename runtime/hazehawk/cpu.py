@@ -22,9 +22,17 @@ from hazehawk.bundle import SPARSE, Precision
 from hazehawk.errors import InputError, attempt
 from hazehawk.frames import Frame, Result
 from hazehawk.overlap import Shelf, read_ahead, usable_cores
-from hazehawk.picture import Picture, Pixels, Size, resize
+from hazehawk.picture import Picture, Pixels, Size
 from hazehawk.plan import Plan
-from hazehawk.tone import IDENTITY, PAD_LEVEL, THUMBNAIL_WH, ByteTone, Correction, Tone, gate_weight
+from hazehawk.tone import (
+    IDENTITY,
+    PAD_LEVEL,
+    ByteTone,
+    Correction,
+    Tone,
+    gate_weight,
+    thumbnail_panels,
+)
 
 _SHAPES_KEPT = 4
 _SPARSE_FROM_LOGIT = -2.5  # a score of 0.08; below it so many boxes pass that dense is faster
@@ -50,7 +58,7 @@ class CpuCascade:
         # The enhancers are too small for INT8 to save time on a CPU, so bundles hold none for it.
         self._enhancers = {
             stage.name: open_runner(
-                stage.graphs.get(precision, stage.graphs["fp32"]).read(), THUMBNAIL_WH, 1
+                stage.graphs.get(precision, stage.graphs["fp32"]).read(), stage.enhancer_wh, 1
             )
             for stage in plan.enhancers
         }
@@ -141,11 +149,12 @@ class CpuCascade:
         if not self._enhancers:
             return _UNTOUCHED
         clock_ns = time.monotonic_ns()
-        thumbnail = resize(image, THUMBNAIL_WH)
+        panels = thumbnail_panels(image)
         tone, weights = IDENTITY, {}
         with self._enhancer_lock:
-            for name, runner in self._enhancers.items():
-                maps = runner(thumbnail if tone is IDENTITY else tone.apply(thumbnail))
+            for stage in self._plan.enhancers:
+                name, seen = stage.name, panels if tone is IDENTITY else tone.apply_each(panels)
+                maps = self._enhancers[name](np.vstack(seen)[: stage.enhancer_wh[1]])
                 if not np.isfinite(maps).all():
                     return Correction(IDENTITY, {}, finite=False)
                 weight = (

@@ -50,12 +50,16 @@ class Options:
             if not isinstance(value := getattr(self, name), bool):
                 raise InputError(f"{name} must be true or false, not {value!r}")
 
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        given = self.classes.split(",") if isinstance(self.classes, str) else self.classes
+        return tuple(filter(None, (str(name).strip() for name in given or ())))
+
     def wanted(self, known: tuple[str, ...]) -> tuple[str, ...]:
         """The classes to report, out of a model's."""
         if self.classes is None:
             return known
-        given = self.classes.split(",") if isinstance(self.classes, str) else self.classes
-        names = tuple(filter(None, (str(name).strip() for name in given)))
+        names = self.class_names
         if not names:
             raise InputError(f"classes names no class; the model has {', '.join(known)}")
         for name in names:

@@ -41,7 +41,7 @@ class Pipeline:
     def __init__(self, model: str | os.PathLike[str] = "flight", **options: Any) -> None:
         plan = Plan.of(Options(model, **options))
         self.options, self._decode_side = plan.options, plan.decode_side
-        self.classes = plan.selection.classes
+        self.classes = plan.classes
         cascade, self.backend, self.precision = open_cascade(plan)
         self._cascade: Cascade | None = cascade
         self._trackers: weakref.WeakKeyDictionary[Smoother, Tracker] = weakref.WeakKeyDictionary()

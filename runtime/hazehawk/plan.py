@@ -12,6 +12,7 @@ from hazehawk.options import Options
 from hazehawk.picture import Picture, Pixels, Size, fit
 
 DEFAULT_SIZE = 640
+PERSON, PERSON_KINDS = "person", ("pedestrian", "people")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,10 +37,26 @@ class Plan:
                 raise InputError(f"{choice} holds no {name} stage")
         classes = own["detect"].classes
         options = replace(options, size=_size(options, own["detect"].contract))
-        selection = Selection.of(classes, options.conf, options.max_det, options.wanted(classes))
+        selection = Selection.of(
+            classes, options.conf, options.max_det, _own_wanted(options, classes)
+        )
         return cls(
             options, () if options.enhance == "off" else tuple(enhancers), own["detect"], selection
         )
+
+    @property
+    def merges(self) -> bool:
+        """Whether `person` is asked of a model that splits it, which `hazehawk.people` mends."""
+        return _merges(self.options, self.detector.classes)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """What a result's class ids index."""
+        return self.detector.classes + (PERSON,) * self.merges
+
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        return self.options.wanted(self.classes)
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -96,6 +113,20 @@ class Plan:
             resize = filters.BY_NAME[name]
             picture = replace(picture, planes=tuple(resize(p, size_wh) for p in picture.planes))
         return picture.bgr(size_wh)
+
+
+def _merges(options: Options, classes: tuple[str, ...]) -> bool:
+    return PERSON in options.class_names and PERSON not in classes and {*PERSON_KINDS} <= {*classes}
+
+
+def _own_wanted(options: Options, classes: tuple[str, ...]) -> tuple[str, ...]:
+    """The detector's classes that are needed."""
+    if not _merges(options, classes):
+        return options.wanted(classes)
+    others = tuple(name for name in options.wanted((*classes, PERSON)) if name != PERSON)
+    if twice := sorted({*others} & {*PERSON_KINDS}):
+        raise InputError(f"the class {PERSON} includes {twice[0]}; ask for one or the other")
+    return others + PERSON_KINDS
 
 
 def _size(options: Options, contract: Contract) -> int:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hazehawk.detections import Detections
+from hazehawk.geometry import Reals, areas, clipped, ious
 from hazehawk.picture import Floats
 
 Indices = NDArray[np.intp]
@@ -63,10 +64,10 @@ class Views:
         return np.asarray(boxes * _OUTWARD > self._reach[view])
 
     def _vote(self, boxes: Floats, view: Indices | int) -> Floats:
-        area = _area(boxes).clip(1e-6)
+        area = areas(boxes).clip(1e-6)
         side_px = np.sqrt(area) * self._scales[view]
         clarity = np.minimum(side_px / _CLEAR_PX[0], _CLEAR_PX[1] / side_px).clip(max=1) ** 2
-        as_piece = _PIECE_VOTE * _area(_clip(boxes, self._xyxy[view])) / area
+        as_piece = _PIECE_VOTE * areas(clipped(boxes, self._xyxy[view])) / area
         return np.asarray(clarity * np.where(self._cut(boxes, view).any(axis=1), as_piece, 1))
 
     def _turnout(self, boxes: Floats) -> Floats:
@@ -82,19 +83,18 @@ class Views:
         """For each two views that overlap, the rows that agree there, and their IoU."""
         starts = np.searchsorted(view, np.arange(len(self._xyxy) + 1))
 
-        def within(view: int, shared: Floats) -> tuple[Indices, Floats]:
-            parts = _clip(boxes[starts[view] : starts[view + 1]], shared)
-            rows = np.flatnonzero(_area(parts))
+        def within(view: int, shared: Reals) -> tuple[Indices, Reals]:
+            parts = clipped(boxes[starts[view] : starts[view + 1]], shared)
+            rows = np.flatnonzero(areas(parts))
             return rows + starts[view], parts[rows]
 
         for first, rectangle in enumerate(self._xyxy):
-            shared = _clip(self._xyxy, rectangle)
-            for second in np.flatnonzero(_area(shared[:first])).tolist():
+            shared = clipped(self._xyxy, rectangle)
+            for second in np.flatnonzero(areas(shared[:first])).tolist():
                 (rows, these), (columns, those) = (
                     within(v, shared[second]) for v in (first, second)
                 )
-                both = _area(_clip(these[:, None], those))
-                iou = both / (_area(these)[:, None] + _area(those) - both)
+                iou = ious(these, those)
                 row, column = np.nonzero(iou > _SAME_IOU)
                 yield rows[row], columns[column], iou[row, column].astype(np.float32)
 
@@ -122,7 +122,7 @@ def _group(one: Indices, other: Indices, alike: Flags, view: Indices, cut: Flags
     return np.unique([find(row) for row in range(len(view))], return_inverse=True)[1]
 
 
-def _fuse(boxes: Floats, group: Indices, say: NDArray[np.floating], cut: Flags) -> Floats:
+def _fuse(boxes: Floats, group: Indices, say: Reals, cut: Flags) -> Floats:
     """Each edge is the mean of those that were seen, or else the farthest that a piece reaches."""
     edges = np.full((group.max() + 1, 4), -np.inf, np.float32)
     np.maximum.at(edges, group, boxes * _OUTWARD)
@@ -133,13 +133,3 @@ def _fuse(boxes: Floats, group: Indices, say: NDArray[np.floating], cut: Flags) 
         seen = total > 0
         edges[seen, side] = np.bincount(group, weights * boxes[:, side])[seen] / total[seen]
     return edges
-
-
-def _clip(boxes: Floats, within: Floats) -> Floats:
-    low = np.maximum(boxes[..., :2], within[..., :2])
-    return np.concatenate([low, np.minimum(boxes[..., 2:], within[..., 2:])], axis=-1)
-
-
-def _area(boxes: Floats) -> Floats:
-    width, height = boxes[..., 2] - boxes[..., 0], boxes[..., 3] - boxes[..., 1]
-    return np.asarray(np.maximum(width, 0) * np.maximum(height, 0))

@@ -10,9 +10,12 @@ from typing import cast
 import cv2
 import numpy as np
 
-from hazehawk.picture import Floats, Pixels, Size
+from hazehawk.picture import Floats, Pixels, Size, resize
 
 THUMBNAIL_WH = (96, 64)
+PANELS_WH = (THUMBNAIL_WH[0], 3 * THUMBNAIL_WH[1])
+CELL_SAMPLES = 4  # along each side of a thumbnail's pixel, for its darkest and brightest
+SAMPLES_WH = (CELL_SAMPLES * THUMBNAIL_WH[0], CELL_SAMPLES * THUMBNAIL_WH[1])
 PAD_LEVEL = 114
 _BAND_PIXELS = 1 << 16  # a large picture is corrected in bands, to bound memory
 
@@ -59,6 +62,11 @@ class Tone:
             cv2.add(scaled, band.offset, out[rows], dtype=cv2.CV_8U)
         return out
 
+    def apply_each(self, panels: Pixels) -> Pixels:
+        """Corrected copies of several small images of one size."""
+        tone = self.spread((panels.shape[2], panels.shape[1]))
+        return np.rint(panels * tone.gain + tone.offset).clip(0, 255).astype(np.uint8)
+
 
 class ByteTone:
     """A tone at one size in bytes, `(pixel - black) * gain + lift`, for the detector's input.
@@ -101,6 +109,19 @@ class Correction:
 
     def apply(self, image: Pixels) -> Pixels:
         return self.tone.apply(image) if self.stages else image.copy()
+
+
+def thumbnail_panels(image: Pixels) -> Pixels:
+    """(3, rows, columns, 3): the thumbnail, and its pixels' darkest and brightest samples."""
+    samples = cv2.resize(image, SAMPLES_WH, interpolation=cv2.INTER_NEAREST)
+    cell = np.ones((CELL_SAMPLES, CELL_SAMPLES), np.uint8)
+    extremes = (
+        cv2.resize(
+            pick(samples, cell, anchor=(0, 0)), THUMBNAIL_WH, interpolation=cv2.INTER_NEAREST
+        )
+        for pick in (cv2.erode, cv2.dilate)
+    )
+    return np.stack([resize(image, THUMBNAIL_WH), *extremes])
 
 
 def gate_weight(logit: float) -> float:

@@ -48,6 +48,18 @@ def some_haze(dice: TorchDice, like: Tensor) -> Haze:
     return _join(draw_haze(dice, *standard), draw_haze(dice, *wide, WIDE))
 
 
+def drifted(dice: TorchDice, haze: Haze, share: float) -> Haze:
+    """For a share of the views, like smoke or dust: in patches, and coloured."""
+    batch, _, height, width = haze.transmission.shape
+    chosen = chance(dice, share, batch)
+    patches = smooth_field(dice, batch, height, width, 1 / 14) * between(dice, (0.3, 1.2), batch)
+    warmth = dice.ramp(3)[:, None, None] * 3 - 1.5  # -1 for blue, 1 for red
+    thickness = patches - warmth * between(dice, (0, 0.15), batch)
+    airlight = haze.airlight + chosen * (warmth * between(dice, (-0.07, 0.1), batch) - 0.06)
+    transmission = (haze.transmission.log() * (thickness * chosen).exp()).exp()
+    return Haze(transmission, airlight.clamp(0, 1))
+
+
 def some_dusk(dice: TorchDice, like: Tensor, noise: tuple[float, float]) -> Dusk:
     """`noise` is the range of the share of a sensor's noise that scaling down has left."""
     standard, wide = _shapes(like)
@@ -71,9 +83,9 @@ def street_haze(dice: TorchDice, like: Tensor) -> Haze:
 
 
 def flatten(dice: TorchDice, images: Tensor) -> Tensor:
-    """Like farmland: one earthy colour with faint texture, and some of the scene left standing."""
-    batch, _, height, width = images.shape
-    mean = images.mean(dim=(2, 3), keepdim=True)
+    """Panels like farmland: one earthy colour, faint texture, and some of the scene left."""
+    batch, _, height, width = images.shape[-4:]
+    mean = images[0].mean(dim=(2, 3), keepdim=True)
     ground = between(dice, (0.2, 0.45), batch) * log_between(dice, (0.88, 1.14), batch, 3)
     field = smooth_field(dice, batch, height, width) + between(dice, (-0.9, -0.1), batch)
     contrast = (between(dice, (0.12, 0.45), batch) + 2 * field.clamp(min=0)).clamp(max=1)
@@ -86,8 +98,8 @@ def binned_dusk(dice: TorchDice, images: Tensor, dusk: Dusk, binning: Tensor) ->
     The sensor clips its noise at black, so averaging thins the noise but leaves a bias.
     """
     dimmed = images * dusk.gain
-    variance = dimmed**GAMMA * dusk.shot_noise + dusk.read_noise**2
-    unit = variance.clamp(min=1e-16) ** (0.5 / GAMMA)
+    variance = _power(dimmed, GAMMA) * dusk.shot_noise + dusk.read_noise**2
+    unit = _power(variance, 0.5 / GAMMA)
     step = (dimmed / unit * (_NOISE_STEPS / _NOISE_REACH)).clamp(max=_NOISE_STEPS - 1).long()
     bias, spread = _noise_table(images.device)
     noise = spread.take(step) * dice.normal(*images.shape) / binning
@@ -105,14 +117,34 @@ def recolour(dice: TorchDice, images: Tensor) -> Tensor:
         grey + (images - grey) * (saturation * turn.cos()) + quadrature * (saturation * turn.sin())
     )
     gain = log_between(dice, (0.7, 1.35), batch) * log_between(dice, (0.94, 1.06), batch, 3)
-    return torch.clamp(images.clamp(0, 1) ** log_between(dice, (0.75, 1.33), batch) * gain, 0, 1)
+    gamma = log_between(dice, (0.75, 1.33), batch)
+    return torch.clamp(_power(images.clamp(max=1), gamma) * gain, 0, 1)
 
 
 def refocus(dice: TorchDice, images: Tensor) -> Tensor:
     """Soften or sharpen, as lenses, codecs and scalers do."""
-    soft = F.avg_pool2d(images, 3, 1, 1, count_include_pad=False)
+    wide = F.pad(images, (1, 1, 1, 1), mode="replicate")  # pooling takes several times as long
+    rows = wide[:, :, :-2] + wide[:, :, 1:-1] + wide[:, :, 2:]
+    soft = (rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]) / 9
     amount = between(dice, (-0.6, 0.9), len(images)) * chance(dice, 0.5, len(images))
     return images.lerp(soft, amount).clamp(0, 1)
+
+
+def compress(dice: TorchDice, images: Tensor) -> Tensor:
+    """Lose faint detail and colour in blocks, as a codec does. Sides are multiples of four."""
+    batch, _, height, width = images.shape
+    order = dice.ramp(4) * 4 - 0.5
+    waves = (torch.pi * order[:, None] * dice.ramp(4)).cos()
+    waves = waves / waves.norm(dim=1, keepdim=True)
+    basis = torch.kron(waves, waves)
+    steps = (1 + 0.4 * (order[:, None] + order)).flatten() * log_between(dice, (0.004, 0.02), batch)
+    luma = images.mean(dim=1, keepdim=True)
+    blocks = F.pixel_unshuffle(luma, 4).permute(0, 2, 3, 1)
+    blocks = ((blocks @ basis.T / steps).round() * steps) @ basis
+    chroma = F.interpolate(images - luma, scale_factor=0.5, mode="bilinear")
+    chroma = F.interpolate(chroma, scale_factor=0.5, mode="bilinear")
+    chroma = F.interpolate(chroma, (height, width), mode="bilinear")
+    return (F.pixel_shuffle(blocks.permute(0, 3, 1, 2), 4) + chroma).clamp(0, 1)
 
 
 def quantise(images: Tensor) -> Tensor:
@@ -121,7 +153,7 @@ def quantise(images: Tensor) -> Tensor:
 
 def roughly_undo(dice: TorchDice, images: Tensor, haze: Haze | None, dusk: Dusk | None) -> Tensor:
     """Correct as an enhancer would, with errors of level, contrast and colour."""
-    batch, _, height, width = images.shape
+    batch, _, height, width = images.shape[-4:]
 
     def error(size: float) -> Tensor:
         return torch.exp(
@@ -153,6 +185,11 @@ def night_gain(images: Tensor, cells_hw: tuple[int, int]) -> Tensor:
     level = (energy + F.avg_pool2d(energy, 3, 1, 1, count_include_pad=False)).div(2).sqrt()
     gain = ((0.55 / (level + 0.01)) ** 0.7).clamp(1, 4.5)
     return F.interpolate(gain, images.shape[2:], mode="bilinear")
+
+
+def _power(values: Tensor, exponent: Tensor | float) -> Tensor:
+    """On a CPU, several times as fast as `**`."""
+    return (values.clamp(min=1e-16).log() * exponent).exp()
 
 
 @cache

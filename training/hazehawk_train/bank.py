@@ -1,7 +1,7 @@
 """Training images held on the training device, and random views of them.
 
-Everything here has fixed shapes and never reads a value back, so that a whole training step can
-be captured in a CUDA graph.
+On a GPU everything here has fixed shapes and never reads a value back, so that a whole training
+step can be captured in a CUDA graph.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -69,6 +70,7 @@ class Bank:
             boxes[index, : len(scaled)] = scaled
             class_ids[index, : len(scaled)] = samples[index].class_ids
         self._starts = torch.tensor(ends - sizes.prod(axis=1), device=device)
+        self._ones = np.ones(sizes.max(axis=0)[::-1], np.uint8)
         self.sizes_wh = torch.tensor(sizes, device=device)
         self.boxes_xyxy = torch.tensor(boxes, device=device)
         self.class_ids = torch.tensor(class_ids, device=device)
@@ -80,6 +82,33 @@ class Bank:
 
         `axes[b] @ (dx, dy)` is the step in image `index[b]` for a step in its view.
         """
+        view = self._warped if index.device.type == "cpu" else self._gathered
+        views, inside = view(index, centre_xy, axes, height, width)
+        return views.permute(0, 3, 1, 2).contiguous() / 255, inside
+
+    def _warped(
+        self, index: Tensor, centre_xy: Tensor, axes: Tensor, height: int, width: int
+    ) -> tuple[Tensor, Tensor]:
+        """By OpenCV. On a CPU, gathering costs more than a small network's whole step."""
+        corner = centre_xy - 0.5 + axes @ torch.tensor([0.5 - width / 2, 0.5 - height / 2])
+        maps = torch.cat([axes, corner[..., None]], dim=2).numpy()
+        views = np.empty((len(index), height, width, 3), np.uint8)
+        inside = np.zeros((len(index), height, width), np.uint8)
+        for row, image in enumerate(index.tolist()):
+            columns, rows = self.sizes_wh[image].tolist()
+            flat = self._pixels[self._starts[image] :][: rows * columns].numpy()
+            ones = self._ones[:rows, :columns]
+            for source, out, how, border in (
+                (flat.reshape(rows, columns, 3), views, cv2.INTER_LINEAR, cv2.BORDER_REPLICATE),
+                (ones, inside, cv2.INTER_NEAREST, cv2.BORDER_CONSTANT),
+            ):
+                how |= cv2.WARP_INVERSE_MAP
+                cv2.warpAffine(source, maps[row], (width, height), out[row], how, border)
+        return torch.from_numpy(views), torch.from_numpy(inside).bool()[:, None]
+
+    def _gathered(
+        self, index: Tensor, centre_xy: Tensor, axes: Tensor, height: int, width: int
+    ) -> tuple[Tensor, Tensor]:
         dx = torch.arange(width, device=index.device) + 0.5 - width / 2
         dy = torch.arange(height, device=index.device)[:, None] + 0.5 - height / 2
         axes, centre_xy = axes[..., None, None], centre_xy[..., None, None] - 0.5
@@ -96,5 +125,4 @@ class Bank:
         def row(left: Tensor) -> Tensor:
             return self._pixels[left].float().lerp(self._pixels[left + step_x].float(), share_x)
 
-        views = row(top).lerp(row(top + step_y * pitch), share_y) / 255
-        return views.permute(0, 3, 1, 2), inside
+        return row(top).lerp(row(top + step_y * pitch), share_y), inside

@@ -19,7 +19,7 @@ from hazehawk_train.task import fused
 FRAME_SIDE_PX = (500.0, 1150.0)  # the range of a whole frame's long side, as the network sees it
 MAX_OBJECTS = 128  # per crop; any more are ignored
 _OBJECT_CENTRED = 0.65  # the other crops fall anywhere, and show the clutter between objects
-_SHARES = {"haze": 0.08, "dark": 0.12, "both": 0.1, "lamps": 0.03}  # the rest stay as they are
+_SHARES = {"haze": 0.12, "dark": 0.1, "both": 0.1, "lamps": 0.03}  # the rest stay as they are
 _TURN = 0.2  # radians
 _CORRECTED = 0.85
 
@@ -127,7 +127,11 @@ class CropSampler:
             haze = augment.some_haze(dice, clear) if has_haze else None
             dusk = augment.some_dusk(dice, clear, noise=(0.15, 0.8)) if has_dusk else None
             raw = haze.apply(clear) if haze else clear
-            raw = augment.quantise(augment.refocus(dice, dusk.apply(raw, dice)) if dusk else raw)
+            if dusk:
+                raw = augment.refocus(dice, dusk.apply(raw, dice))
+            else:
+                raw = raw.where(chance(dice, 0.5, len(raw)), augment.compress(dice, raw))
+            raw = augment.quantise(raw)
             corrected = augment.roughly_undo(dice, raw, haze, dusk)
             parts.append(torch.where(chance(dice, _CORRECTED, len(raw)), corrected, raw))
         lamps = draw_lamps(dice, len(lamplit), self._side, self._side)

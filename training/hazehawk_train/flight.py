@@ -98,6 +98,7 @@ class Detector(nn.Module):
 class ToneConfig:
     pivot: float  # the grey level that a gain starts by leaving alone: the airlight, or black
     width: int = 48
+    extremes: bool = False  # whether it reads the thumbnail's darkest and brightest panels
 
 
 class Mean(nn.Module):
@@ -107,8 +108,31 @@ class Mean(nn.Module):
         return features.mean(dim=(2, 3), keepdim=True)
 
 
+class Extremes(nn.Module):
+    """Haze lifts a scene's blacks and dusk lowers its whites; a thumbnail's means hide both."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.near = nn.Sequential(conv(12, 32, kernel=1), conv(32, 32, 2))
+        self.around, self.overall = nn.Conv2d(12, 32, 1), nn.Conv2d(12, 32, 1)
+        self.mix = nn.Sequential(conv(32, 64, kernel=1), conv(64, 32))
+        self.out = nn.Conv2d(32, width + 6, 1)
+        for parameter in self.out.parameters():  # so that a model without it can be fine-tuned
+            nn.init.zeros_(parameter)
+
+    def forward(self, darkest: Tensor, brightest: Tensor) -> Tensor:
+        """Features for each cell of the maps, and then a direct term for the maps themselves."""
+        bounds = torch.cat([F.max_pool2d(1 - darkest, 4), F.max_pool2d(brightest, 4)], dim=1)
+        near = torch.cat([bounds, torch.log(bounds + 0.02)], dim=1)
+        cells = F.max_pool2d(near, 2)
+        around, overall = F.max_pool2d(cells, 3, 1, 1), F.max_pool2d(cells, cells.shape[2:])
+        mixed = self.mix(self.near(near) + self.around(around) + self.overall(overall))
+        out: Tensor = self.out(mixed)
+        return out
+
+
 class ToneNet(nn.Module):
-    """From a thumbnail to coarse gain and offset maps, and the logit that it needs them."""
+    """From a thumbnail's panels to coarse gain and offset maps, and the logit that it needs them."""
 
     def __init__(self, config: ToneConfig) -> None:
         super().__init__()
@@ -126,13 +150,21 @@ class ToneNet(nn.Module):
         self.head = nn.Conv2d(32, 6, 1)
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
+        self.extremes = Extremes(width) if config.extremes else None
 
-    def forward(self, thumbnails: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, panels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        rows, width = THUMBNAIL_WH[1], self.config.width
+        thumbnails = panels[:, :, :rows]
         # In logarithms a change of exposure is a shift, and dark frames keep their contrast.
         features = torch.cat([thumbnails, torch.log(thumbnails + 0.02)], dim=1)
         local = self.local(features) + self.position
+        if self.extremes:
+            hints = self.extremes(panels[:, :, rows : 2 * rows], panels[:, :, 2 * rows :])
+            local = local + hints[:, :width]
         scene = self.scene(local)
         maps = self.head(self.fuse(local + self.context(scene)))
+        if self.extremes:
+            maps = maps + hints[:, width:]
         gain = torch.exp(maps[:, :3].clamp(-1, 3))
         offset = (1 - gain) * (maps[:, 3:] * 0.25 + self.config.pivot)
         return gain, offset, self.gate(scene)

@@ -20,7 +20,8 @@ from hazehawk_train.tone_task import Lesson, ToneTask, dehaze_lesson, illuminati
 
 def _tone(stage: StageName, pivot: float, lesson: Lesson) -> Preset:
     recipes = {"detector": partial(ToneDetectTask, lesson)}
-    return Preset(stage, ToneNet, ToneConfig(pivot), partial(ToneTask, lesson), recipes)
+    config = ToneConfig(pivot, extremes=True)
+    return Preset(stage, ToneNet, config, partial(ToneTask, lesson), recipes)
 
 
 PRESETS = {

@@ -7,10 +7,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hazehawk.picture import Size
-from hazehawk.tone import THUMBNAIL_WH
 from hazehawk_data.degrade import Range, between, log_between
-from hazehawk_train.augment import quantise
 from hazehawk_train.bank import Bank, TorchDice
+from hazehawk_train.panels import panels_of, stacked
 
 
 def draw_views(
@@ -45,7 +44,7 @@ class Guide:
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
-        thumbnails = quantise(F.adaptive_avg_pool2d(images, THUMBNAIL_WH[::-1]))
+        thumbnails = stacked(panels_of(images))
         gain, offset = (
             F.interpolate(maps.contiguous(), images.shape[2:], mode="bilinear")
             for maps in self._network(thumbnails)[:2]

@@ -44,8 +44,8 @@ def with_settings(config: Any, settings: Sequence[str]) -> Any:
 
 
 def restored(config: Any, values: dict[str, Any]) -> Any:
-    """`config` with values that have been through JSON."""
-    return replace(config, **{k: tuple(v) if isinstance(v, list) else v for k, v in values.items()})
+    """A config like `config` from JSON. A field newer than the file takes its class's default."""
+    return type(config)(**{k: tuple(v) if isinstance(v, list) else v for k, v in values.items()})
 
 
 def _read(kind: type, text: str) -> Any:

@@ -7,19 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from hazehawk.errors import InputError
-from hazehawk.tone import THUMBNAIL_WH
 from hazehawk_data.dataset import Dataset, class_key
 from hazehawk_data.degrade import between
 from hazehawk_train import augment
 from hazehawk_train.crops import Crops, CropSampler
 from hazehawk_train.grid_loss import grid_loss
+from hazehawk_train.panels import panels_of, stacked
 from hazehawk_train.tone_task import Lesson, Pairs, ToneTask, corrected
 
 _TEACHER = "flight"
-_CROP_SIDE = 224
+_CROP_SIDE, _FRAME_SIDE = 224, 640
 _BINNING = (1.3, 3.5)
 _WEIGHT = 0.2
 
@@ -29,8 +28,6 @@ class ToneDetectTask(ToneTask):
 
     The usual losses stay, or the stage would learn to paint for the detector alone.
     """
-
-    bank_side = 640
 
     def __init__(
         self, lesson: Lesson, train: Dataset, aside: Dataset, device: torch.device
@@ -46,18 +43,18 @@ class ToneDetectTask(ToneTask):
         self._detector = detector.to(device).requires_grad_(False)
         crops = 32 if device.type == "cuda" else 2
         sampler = CropSampler(self._bank, self._dice, crops, _CROP_SIDE, weather=False)
-        self._sampler = sampler.plain(self.bank_side)
+        self._sampler = sampler.plain(_FRAME_SIDE)
 
     def draw(self) -> Any:
         crops = self._sampler()
-        binning = between(self._dice, _BINNING, len(crops.images))
-        seen = self._lesson(self._dice, crops.images, augment.is_night(crops.images), binning)
-        return super().draw(), crops._replace(images=augment.quantise(seen.inputs)), seen.needed
+        binning = between(self._dice, _BINNING, len(crops.images))[None]
+        seen = self._lesson(self._dice, crops.images[None], augment.is_night(crops.images), binning)
+        return super().draw(), crops._replace(images=augment.quantise(seen.inputs[0])), seen.needed
 
     def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         pairs: Pairs = batch[0]
         crops: Crops = batch[1]
-        thumbnails = augment.quantise(F.adaptive_avg_pool2d(crops.images, THUMBNAIL_WH[::-1]))
+        thumbnails = stacked(panels_of(crops.images))
         model.eval()  # a few crops would spoil the statistics that batch normalisation has learnt
         restored = corrected(crops.images, *model(thumbnails)[:2]).clamp(0, 1)
         grid = self._detector(torch.where(batch[2], restored, crops.images))

@@ -113,6 +113,9 @@ class TorchGraph:
                 return lambda x: x.clamp(fixed[0], fixed[1]), first
             case "ReduceMean":
                 return lambda x: x.mean(fixed[0], bool(given.get("keepdims", 1))), first
+            case "MaxPool" if (pads := given.get("pads", [0] * 4))[:2] == pads[2:]:
+                window = given["kernel_shape"], given.get("strides", [1, 1]), pads[:2]
+                return lambda x: F.max_pool2d(x, *window), first
             case "Slice" if fixed[2]:
                 index = [slice(None)] * 4
                 for start, end, axis, step in zip(*fixed[:3], fixed[3] or [1] * 4, strict=False):

@@ -37,6 +37,8 @@ INLINE Half narrow(float f) { return (Half)f; }
 INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
 INLINE int atomicAdd(int* at, int amount) { *at += amount; return *at - amount; }
+INLINE void atomicMin(int* at, int value) { *at = min(*at, value); }
+INLINE void atomicMax(int* at, int value) { *at = max(*at, value); }
 INLINE void atomicOr(unsigned* at, unsigned bits) { *at |= bits; }
 INLINE unsigned __float_as_uint(float f) { unsigned u; memcpy(&u, &f, 4); return u; }
 #endif
@@ -46,6 +48,7 @@ INLINE unsigned __float_as_uint(float f) { unsigned u; memcpy(&u, &f, 4); return
 
 typedef unsigned long long Key;
 enum { THUMB_W = 96, THUMB_H = 64, MAP_W = 12, MAP_H = 8, CELLS = MAP_W * MAP_H };
+enum { PANEL = THUMB_W * THUMB_H * 3, CELL_SAMPLES = 4 };  // panels: mean, darkest, brightest
 enum { MAP_CHANNELS = 7, MAX_CANDIDATES = 4096 };  // a maps stage gives gain, offset and gate
 
 struct Channel {
@@ -159,13 +162,13 @@ INLINE void content_pixel(const Job& job, int x, int y, float bgr[3]) {
   }
 }
 
-// A block per pixel: each is a weighted mean of some 64 pixels of the scaled frame.
+// A block per pixel: a weighted mean of some 64 pixels of the scaled frame, and the extremes of 16.
 KERNEL thumbnail(const Job* job, Half* out) {
-  SHARED int sums[3];
+  SHARED int sums[3], darkest[3], brightest[3];
   int w = job->content_w, h = job->content_h;
   int halved = halvings(w, h, THUMB_W, THUMB_H), box = 1 << halved;
   for (int pixel = BLOCK; pixel < THUMB_W * THUMB_H; pixel += BLOCKS) {
-    IN_BLOCK(c, 3) sums[c] = 0;
+    IN_BLOCK(c, 3) sums[c] = brightest[c] = 0, darkest[c] = 255;
     BARRIER();
     Taps across = linear_taps(pixel % THUMB_W, w >> halved, THUMB_W);
     Taps down = linear_taps(pixel / THUMB_W, h >> halved, THUMB_H);
@@ -180,8 +183,19 @@ KERNEL thumbnail(const Job* job, Half* out) {
       // Fixed point: a sum of floats would depend on the order of the threads.
       for (int c = 0; c < 3; ++c) atomicAdd(&sums[c], (int)(bgr[c] * weight * 65536 / (box * box)));
     }
+    IN_BLOCK(i, CELL_SAMPLES * CELL_SAMPLES) {
+      int x = pixel % THUMB_W * CELL_SAMPLES + i % CELL_SAMPLES;
+      int y = pixel / THUMB_W * CELL_SAMPLES + i / CELL_SAMPLES;
+      float bgr[3];
+      content_pixel(*job, x * w / (THUMB_W * CELL_SAMPLES), y * h / (THUMB_H * CELL_SAMPLES), bgr);
+      for (int c = 0; c < 3; ++c) atomicMin(&darkest[c], (int)bgr[c]), atomicMax(&brightest[c], (int)bgr[c]);
+    }
     BARRIER();
-    IN_BLOCK(c, 3) out[pixel * 3 + c] = narrow(to_level(sums[c] / 65536.f));
+    IN_BLOCK(c, 3) {
+      out[pixel * 3 + c] = narrow(to_level(sums[c] / 65536.f));
+      out[PANEL + pixel * 3 + c] = narrow(darkest[c]);
+      out[2 * PANEL + pixel * 3 + c] = narrow(brightest[c]);
+    }
     BARRIER();
   }
 }
@@ -217,11 +231,11 @@ INLINE float corrected(float level, int x, int y, int w, int h, Lookup at_cell) 
   return to_level(total);
 }
 
-// The thumbnail as the first stage leaves it, for the second to read.
+// The panels as the first stage leaves them, for the second to read.
 KERNEL retouch(const Rules* rules, const Half* thumb, const Half* maps, Half* out) {
   float weight = gate_weight(rules, maps);
-  IN_GRID(i, THUMB_W * THUMB_H * 3) {
-    out[i] = narrow(corrected(widen(thumb[i]), i / 3 % THUMB_W, i / 3 / THUMB_W, THUMB_W, THUMB_H,
+  IN_GRID(i, 3 * PANEL) {
+    out[i] = narrow(corrected(widen(thumb[i]), i / 3 % THUMB_W, i % PANEL / 3 / THUMB_W, THUMB_W, THUMB_H,
                               [=](int cell) { return gated(maps, weight, cell, i % 3); }));
   }
 }
@@ -233,14 +247,14 @@ KERNEL compose(const Job* job, const Rules* rules, const Half* thumb, const Half
   if (THREAD == 0) total = broken = 0;
   BARRIER();
   int mine = 0;
-  IN_BLOCK(i, THUMB_W * THUMB_H * 3) mine += (int)widen(thumb[i]);
+  IN_BLOCK(i, PANEL) mine += (int)widen(thumb[i]);
   atomicAdd(&total, mine);
   IN_BLOCK(i, CELLS * MAP_CHANNELS) {
     if (!isfinite(widen(first[i])) || (second && !isfinite(widen(second[i])))) atomicAdd(&broken, 1);
   }
   BARRIER();
   Correction *out = &report->correction, *history = job->history;
-  float level = total / (THUMB_W * THUMB_H * 3.f) + 2, share = history ? job->follow_share : 1;
+  float level = total / (float)PANEL + 2, share = history ? job->follow_share : 1;
   if (share < 1 && fmaxf(level / history->level, history->level / level) > rules->cut_ratio) share = 1;
   float weights[2] = {broken ? 0 : gate_weight(rules, first), broken ? 0 : gate_weight(rules, second)};
   BARRIER();

@@ -19,7 +19,7 @@ CORRECTION = np.dtype(
 )
 _FOUND = np.dtype([("box", "f4", 4), ("logit", "f4"), ("class_id", "i4")])
 
-THUMBNAIL_SHAPE = (1, tone.THUMBNAIL_WH[1], tone.THUMBNAIL_WH[0], 3)
+PANELS_SHAPE = (1, tone.PANELS_WH[1], tone.PANELS_WH[0], 3)
 MAPS_SHAPE = (1, *_MAP[:2], 7)
 _NO_RIVALS = 2.0  # an IoU that no two boxes reach
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
@@ -148,17 +148,17 @@ class Slot:
             )
 
         if plan.enhancers:
-            seen = raw = DeviceTensor.on(device, layout.THUMBNAIL_SHAPE)
+            seen = raw = DeviceTensor.on(device, layout.PANELS_SHAPE)
             pixels = THUMBNAIL_WH[0] * THUMBNAIL_WH[1]
             kernel(plan.enhancers[0].name, "thumbnail", pixels, 64, job, raw.memory)
             maps: list[Memory | None] = []
             for stage in plan.enhancers:
                 if maps:
-                    seen = DeviceTensor.on(device, layout.THUMBNAIL_SHAPE)
+                    seen = DeviceTensor.on(device, layout.PANELS_SHAPE)
                     kernel(
                         stage.name,
                         "retouch",
-                        3 * pixels // _THREADS,
+                        math.prod(raw.shape) // _THREADS,
                         _THREADS,
                         rules,
                         raw.memory,
@@ -166,8 +166,9 @@ class Slot:
                         seen.memory,
                     )
                 output = DeviceTensor.on(device, layout.MAPS_SHAPE)
+                read = replace(seen, shape=(1, *stage.enhancer_wh[::-1], 3))  # maybe one panel
                 queues[stage.name].append(
-                    backend.bind(stage, seen, output, getattr(streams, stage.name))
+                    backend.bind(stage, read, output, getattr(streams, stage.name))
                 )
                 maps.append(output.memory)
             kernel(

@@ -18,6 +18,7 @@ from hazehawk.live.camera import TIMEOUT_S
 from hazehawk.mavlink import MavlinkSettings
 from hazehawk.options import MAX_DET_RANGE, Options
 from hazehawk.picture import Size, parse_size
+from hazehawk.plan import Plan
 
 VERSION = 1
 MAX_CAMERAS = 16
@@ -185,7 +186,8 @@ class Config:
         """Those of the one pipeline that serves all cameras which differ only in what they keep."""
 
         def unselective(options: Options) -> Options:
-            return replace(options, conf=0, classes=None, max_det=MAX_DET_RANGE[1])
+            classes = options.classes if Plan.of(options).merges else None
+            return replace(options, conf=0, classes=classes, max_det=MAX_DET_RANGE[1])
 
         own = self.options(camera)
         group = {o for o in map(self.options, self.camera) if unselective(o) == unselective(own)}

@@ -60,7 +60,8 @@ def file_stamp(path: Path) -> str:
 
 def _check_files(config: Config, camera: CameraSettings) -> None:
     """The camera's model and calibration load, and the classes named for it exist."""
-    classes = Plan.of(config.options(camera)).selection.classes
+    plan = Plan.of(config.options(camera))
+    classes = plan.wanted if plan.merges else plan.classes
     if camera.geo and camera.geo.calibration:
         read_lens(camera.geo.calibration)
     link = config.mavlink
