@@ -14,9 +14,10 @@ from hazehawk_export.images import contract_of, export_image_graph
 from hazehawk_train.checkpoint import Checkpoint, load_checkpoint
 from hazehawk_train.cidnet.network import Cidnet
 from hazehawk_train.detector import BoxDetector
-from hazehawk_train.flight import Detector, ToneNet
+from hazehawk_train.flight import Detector
 from hazehawk_train.lhd.network import Denoiser
 from hazehawk_train.models import PRESETS
+from hazehawk_train.tone_nets import ToneNet
 
 
 def export_bundle(
@@ -64,4 +65,4 @@ def _stage(checkpoint: Checkpoint) -> Stage:
     if isinstance(model, Detector):
         return replace(stage, contract=GRID, classes=model.config.classes)
     assert isinstance(model, ToneNet)
-    return replace(stage, contract=PANEL_MAPS if model.extremes else MAPS)
+    return replace(stage, contract=PANEL_MAPS if model.config.extremes else MAPS)

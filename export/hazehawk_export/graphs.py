@@ -20,7 +20,8 @@ from hazehawk_data.degrade import degrade
 from hazehawk_data.render import Flight
 from hazehawk_engines.half import store_weights_as_half, with_nodes
 from hazehawk_train.detector import BoxDetector
-from hazehawk_train.flight import Detector, ToneNet
+from hazehawk_train.flight import Detector
+from hazehawk_train.tone_nets import ToneNet
 
 OPSET = 19  # the first with FP16 Q/DQ; TensorRT 10.3 reads it
 IR_VERSION = 9
@@ -83,7 +84,7 @@ def export_graph(model: nn.Module) -> bytes:
         dynamic = ({1: model.STRIDE * rows, 2: model.STRIDE * columns},)
     else:
         assert isinstance(model, ToneNet)
-        sizes, dynamic = [PANELS_WH if model.extremes else THUMBNAIL_WH], None
+        sizes, dynamic = [PANELS_WH if model.config.extremes else THUMBNAIL_WH], None
     graph = traced(stage, torch.zeros(1, sizes[0][1], sizes[0][0], 3), dynamic)
     for size_wh in sizes:
         check_graph(graph, reference, size_wh)

@@ -104,8 +104,8 @@ class Stage:
         return width, 3 * height + 1 if self.contract.decoder == "diffusion" else height
 
     def engine_precision(self, asked: Precision) -> Precision:
-        """INT8 would put steps into an image."""
-        return "fp16" if self.is_image else asked
+        """INT8 would put steps into an image, and blur the levels that extremes are read from."""
+        return "fp16" if self.is_image or self.contract == PANEL_MAPS else asked
 
     def graph(self, precision: Precision) -> Graph:
         if precision not in self.graphs:

@@ -83,7 +83,7 @@ def street_haze(dice: TorchDice, like: Tensor) -> Haze:
 
 
 def flatten(dice: TorchDice, images: Tensor) -> Tensor:
-    """Panels like farmland: one earthy colour, faint texture, and some of the scene left."""
+    """A digest like farmland's: one earthy colour, faint texture, and some of the scene left."""
     batch, _, height, width = images.shape[-4:]
     mean = images[0].mean(dim=(2, 3), keepdim=True)
     ground = between(dice, (0.2, 0.45), batch) * log_between(dice, (0.88, 1.14), batch, 3)
@@ -93,17 +93,19 @@ def flatten(dice: TorchDice, images: Tensor) -> Tensor:
 
 
 def binned_dusk(dice: TorchDice, images: Tensor, dusk: Dusk, binning: Tensor) -> Tensor:
-    """`dusk.apply` on a sensor `binning` times as wide and high, scaled down again.
-
-    The sensor clips its noise at black, so averaging thins the noise but leaves a bias.
-    """
+    """`dusk.apply` on a sensor `binning` times as wide and high, scaled down again."""
     dimmed = images * dusk.gain
+    bias, spread = dusk_noise(dimmed, dusk)
+    return torch.clamp(dimmed + bias + spread * dice.normal(*images.shape) / binning, 0, 1)
+
+
+def dusk_noise(dimmed: Tensor, dusk: Dusk) -> tuple[Tensor, Tensor]:
+    """A sensor pixel's bias and spread. Noise is clipped at black, so averaging leaves a bias."""
     variance = _power(dimmed, GAMMA) * dusk.shot_noise + dusk.read_noise**2
     unit = _power(variance, 0.5 / GAMMA)
-    step = (dimmed / unit * (_NOISE_STEPS / _NOISE_REACH)).clamp(max=_NOISE_STEPS - 1).long()
-    bias, spread = _noise_table(images.device)
-    noise = spread.take(step) * dice.normal(*images.shape) / binning
-    return torch.clamp(dimmed + unit * (bias.take(step) + noise), 0, 1)
+    step = (dimmed / unit * (_NOISE_STEPS / _NOISE_REACH)).clamp(0, _NOISE_STEPS - 1).long()
+    bias, spread = _noise_table(dimmed.device)
+    return unit * bias.take(step), unit * spread.take(step)
 
 
 def recolour(dice: TorchDice, images: Tensor) -> Tensor:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from hazehawk.picture import Size
 from hazehawk_data.degrade import Range, between, log_between
 from hazehawk_train.bank import Bank, TorchDice
-from hazehawk_train.panels import panels_of, stacked
+from hazehawk_train.panels import thumbnail_panels
+from hazehawk_train.tone_task import corrected
 
 
 def draw_views(
@@ -44,12 +44,7 @@ class Guide:
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
-        thumbnails = stacked(panels_of(images))
-        gain, offset = (
-            F.interpolate(maps.contiguous(), images.shape[2:], mode="bilinear")
-            for maps in self._network(thumbnails)[:2]
-        )
-        return torch.addcmul(offset, gain, images)
+        return corrected(images, *self._network(thumbnail_panels(images))[:2])
 
 
 def psnr_db(images: Tensor, targets: Tensor) -> float:

@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from hazehawk.errors import InputError
 from hazehawk_data.dataset import Dataset, class_key
-from hazehawk_data.degrade import between
+from hazehawk_data.degrade import Dusk, between
 from hazehawk_train import augment
 from hazehawk_train.crops import Crops, CropSampler
 from hazehawk_train.grid_loss import grid_loss
-from hazehawk_train.panels import panels_of, stacked
-from hazehawk_train.tone_task import Lesson, Pairs, ToneTask, corrected
+from hazehawk_train.panels import thumbnail_panels
+from hazehawk_train.tone_lessons import Lesson
+from hazehawk_train.tone_task import BANK_SIDE, BINNING, ToneTask, corrected
 
 _TEACHER = "flight"
-_CROP_SIDE, _FRAME_SIDE = 224, 640
-_BINNING = (1.3, 3.5)
+_CROP_SIDE = 256
 _WEIGHT = 0.2
 
 
@@ -43,20 +43,22 @@ class ToneDetectTask(ToneTask):
         self._detector = detector.to(device).requires_grad_(False)
         crops = 32 if device.type == "cuda" else 2
         sampler = CropSampler(self._bank, self._dice, crops, _CROP_SIDE, weather=False)
-        self._sampler = sampler.plain(_FRAME_SIDE)
+        self._sampler = sampler.plain(BANK_SIDE)
 
     def draw(self) -> Any:
-        crops = self._sampler()
-        binning = between(self._dice, _BINNING, len(crops.images))[None]
-        seen = self._lesson(self._dice, crops.images[None], augment.is_night(crops.images), binning)
-        return super().draw(), crops._replace(images=augment.quantise(seen.inputs[0])), seen.needed
+        crops, dice = self._sampler(), self._dice
 
-    def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        pairs: Pairs = batch[0]
-        crops: Crops = batch[1]
-        thumbnails = stacked(panels_of(crops.images))
+        def dim(images: Tensor, dusk: Dusk) -> Tensor:
+            return augment.binned_dusk(dice, images, dusk, between(dice, BINNING, images.shape[1]))
+
+        seen = self._lesson(dice, crops.images[None], augment.is_night(crops.images), dim)
+        return crops._replace(images=augment.quantise(seen.inputs[0])), seen.needed
+
+    def losses(self, model: nn.Module, batch: tuple[Crops, Tensor]) -> dict[str, Tensor]:
+        crops, needed = batch
+        thumbnails = thumbnail_panels(crops.images)
         model.eval()  # a few crops would spoil the statistics that batch normalisation has learnt
         restored = corrected(crops.images, *model(thumbnails)[:2]).clamp(0, 1)
-        grid = self._detector(torch.where(batch[2], restored, crops.images))
+        grid = self._detector(torch.where(needed, restored, crops.images))
         detect = torch.stack(list(grid_loss(grid, crops).values())).sum()
-        return super().losses(model, pairs) | {"detect": _WEIGHT * detect}
+        return super().losses(model, None) | {"detect": _WEIGHT * detect}

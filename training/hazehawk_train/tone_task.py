@@ -1,10 +1,8 @@
-"""Training the `flight` dehazer and illumination. Each learns alone, so either can be swapped."""
+"""Training a `flight` enhancer on one of the lessons."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,166 +10,125 @@ from torch.nn import functional as F
 
 from hazehawk.tone import SAMPLES_WH
 from hazehawk_data.dataset import Dataset
-from hazehawk_data.degrade import between, draw_lamps, log_between
+from hazehawk_data.degrade import Dusk, between, log_between
 from hazehawk_data.render import TRAINING_SEED, rendered_dataset
-from hazehawk_train import augment
+from hazehawk_train import panels
 from hazehawk_train.augment import chance
 from hazehawk_train.bank import Bank, TorchDice
-from hazehawk_train.panels import panels_of, stacked
 from hazehawk_train.task import Recipe
+from hazehawk_train.tone_lessons import Lesson, Pairs
+from hazehawk_train.tone_nets import ToneNet
 
-_BANK_SIDE = 640
+BANK_SIDE = 640
+BINNING = (0.9, 3.5)  # sensor pixels to the detector's, along a side
 _RENDERED_SHARE = 0.02
-_SENSOR_NOISE = (0.5, 1.15)
-_BINNING = (6.0, 22.0)  # sensor pixels to a thumbnail's, along a side
-_EXTREME_NOISE = 8.0  # a cell's darkest or brightest sample is this much noisier than its mean
-_GLINT_SHARE = 0.15
-_ECHOES = 4  # weathers to a view, which costs more than the network does
-_STREET_SHARE, _FARMLAND_SHARE, _DRIFT_SHARE = 0.06, 0.05, 0.25
-_DUSK_EVERY = 3  # of the dehazer's views
-_STREET_GAIN = 2.5  # at most: a sky holds nothing to restore
-_NIGHT_LIFT = 0.6  # the power of `night_gain`
-_CAST_WEIGHT = 1.5  # how much more an error of colour counts than PSNR has it
-
-
-class Pairs(NamedTuple):
-    inputs: Tensor  # panels
-    targets: Tensor
-    needed: Tensor  # (batch, 1, 1, 1): whether the stage should act
-
-
-# From dice, clear panels, which views are of real night, and each panel's binning.
-Lesson = Callable[[TorchDice, Tensor, Tensor, Tensor], Pairs]
-
-
-def dehaze_lesson(dice: TorchDice, clear: Tensor, is_night: Tensor, binning: Tensor) -> Pairs:
-    """Remove haze, by day or at dusk, and leave the light as it is."""
-    batch = clear.shape[1]
-    # The last rows get the wide ranges of haze, with their views straight down.
-    streets, land = round(_STREET_SHARE * batch), batch - round(_FARMLAND_SHARE * batch)
-    clear = torch.cat([clear[:, :land], augment.flatten(dice, clear[:, land:])], dim=1)
-    near, far = clear[:, :streets], clear[:, streets:]
-    street = augment.street_haze(dice, near[0])
-    thinned = replace(street, transmission=(street.transmission * _STREET_GAIN).clamp(max=1))
-    needed = chance(dice, 0.75, batch) & ~is_night
-    haze = augment.drifted(dice, augment.some_haze(dice, far[0]), _DRIFT_SHARE)
-    seen = torch.where(needed, torch.cat([street.apply(near), haze.apply(far)], dim=1), clear)
-    wanted = torch.cat([thinned.apply(near[0]), far[0]])
-    rows = slice(None, None, _DUSK_EVERY)
-    dusk = augment.some_dusk(dice, wanted[rows], _SENSOR_NOISE)
-    dimmed = augment.binned_dusk(dice, seen[:, rows], dusk, binning[:, rows])
-    seen[:, rows] = torch.where(is_night[rows], seen[:, rows], dimmed)
-    wanted[rows] *= dusk.gain
-    return Pairs(seen, torch.where(needed, wanted, seen[0]), needed)
-
-
-def illumination_lesson(dice: TorchDice, clear: Tensor, is_night: Tensor, binning: Tensor) -> Pairs:
-    """Undo dusk, lift the shadows of night, and leave daylight and haze as they are."""
-    _, batch, _, height, width = clear.shape
-    haze = augment.some_haze(dice, clear[0])
-    scene = torch.where(chance(dice, 0.08, batch), haze.apply(clear), clear)
-    dusk = augment.some_dusk(dice, clear[0], _SENSOR_NOISE)
-    dark = chance(dice, 0.7, batch) & ~is_night
-    # What the dehazer hands on is close to the clear scene, but never equal to it, and noisier.
-    after_dehaze = chance(dice, 0.2, batch)
-    dehazed = augment.roughly_undo(dice, haze.apply(clear), haze, None).lerp(clear, 0.5)
-    seen = torch.where(after_dehaze, dehazed, scene)
-    binning = binning * torch.where(after_dehaze, haze.transmission.sqrt(), 1.0)
-    inputs = torch.where(dark, augment.binned_dusk(dice, seen, dusk, binning), seen)
-    targets = torch.where(dark, torch.where(after_dehaze, clear[0], scene[0]), inputs[0])
-
-    lamplit = chance(dice, 0.06, batch)
-    night = torch.where(is_night, clear, clear * draw_lamps(dice, batch, height, width).gain)
-    night = night.clamp(max=1)
-    lifted = (night[0] * augment.night_gain(night[0], (8, 12)) ** _NIGHT_LIFT).clamp(0, 1)
-    at_night = is_night | lamplit
-    return Pairs(
-        torch.where(at_night, night, inputs),
-        torch.where(at_night, lifted, targets),
-        dark | at_night,
-    )
+_POOL_PER_IMAGE, _MAX_POOL = 3, 4096
+_FRESH = 2  # views per step: one costs as much as the network's step on three digests
+_CAST_WEIGHT = 1.0  # how much more an error of colour counts than PSNR has it
+_SPAN_WEIGHT = 0.04  # a cell's variance, as a share of its span squared
 
 
 class ToneTask:
+    """Weather is put on digests of clear views, from a pool that is renewed as it is used."""
+
     def __init__(
         self, lesson: Lesson, train: Dataset, aside: Dataset, device: torch.device
     ) -> None:
         rendered = rendered_dataset(int(_RENDERED_SHARE * len(train.samples)), TRAINING_SEED)
         samples = train.samples + rendered.samples
-        self.recipe = Recipe(128 if device.type == "cuda" else 48, samples_per_epoch=len(samples))
+        self.recipe = Recipe(256 if device.type == "cuda" else 96, len(samples), rate=8e-3)
         self._lesson, self._dice = lesson, TorchDice(device)
-        self._bank = Bank(samples, _BANK_SIDE, device)
-        self._aside = Bank(aside.samples, _BANK_SIDE, device) if aside.samples else None
+        self._bank = Bank(samples, BANK_SIDE, device)
+        self._aside = Bank(aside.samples, BANK_SIDE, device) if aside.samples else None
+        self._pool: tuple[Tensor, Tensor] | None = None
 
-    def draw(self) -> Pairs:
-        return self._pairs(self._bank)
+    def draw(self) -> Any:
+        """Nothing yet: a digest is the model's own."""
 
-    def losses(self, model: nn.Module, batch: Pairs) -> dict[str, Tensor]:
-        gain, offset, gate_logit = model(stacked(batch.inputs))
-        seen, wanted = (
-            F.interpolate(images, scale_factor=0.5) for images in (batch.inputs[0], batch.targets)
-        )
-        miss = corrected(seen, gain, offset) - wanted
-        coarse = F.avg_pool2d(miss, 4)
-        cast = coarse - coarse.mean(dim=1, keepdim=True)
-        error, tint = (part.square().mean(dim=(1, 2, 3), keepdim=True) for part in (miss, cast))
+    def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        assert isinstance(model, ToneNet)
+        with torch.no_grad():
+            pairs = self._pairs(*self._pooled(model))
+            seen = panels.with_glints(self._dice, pairs.inputs)
+        gain, offset, gate_logit = model.estimate(list(seen))
+        error, tint = _errors(pairs, gain, offset)
         # The logarithm of the error is what PSNR averages; it also weighs dark and bright alike.
-        floor = torch.where(batch.needed, 2e-4, 2e-3)
+        floor = torch.where(pairs.needed, 2e-4, 2e-3)
         return {
             "image": ((error + _CAST_WEIGHT * tint) / floor).log1p().mean(),
-            "gate": F.binary_cross_entropy_with_logits(gate_logit, batch.needed.float()),
+            "gate": F.binary_cross_entropy_with_logits(gate_logit, pairs.needed.float()),
         }
 
     @torch.no_grad()
     def finish(self, model: nn.Module) -> dict[str, float]:
+        assert isinstance(model, ToneNet)
         if self._aside is None:
             return {}
-        batches = [self._pairs(self._aside) for _ in range(8)]
-        inputs, targets, needed = (torch.cat(part, -4) for part in zip(*batches, strict=True))
-        gain, offset, gate_logit = model(stacked(inputs))
-        miss = corrected(inputs[0], gain, offset).clamp(0, 1) - targets
-        error = miss.square().mean(dim=(1, 2, 3))
+        pairs = self._pairs(*self._digests(model, self._aside, 256))
+        gain, offset, gate_logit = model.estimate(list(pairs.inputs))
+        error = _errors(pairs, gain, offset)[0]
         return {
-            "thumbnail_psnr_db": float(-10 * error[needed.flatten()].log10().mean()),
-            "gate_accuracy": float(((gate_logit > 0) == needed).float().mean()),
+            "thumbnail_psnr_db": float(-10 * error[pairs.needed].log10().mean()),
+            "gate_accuracy": float(((gate_logit > 0) == pairs.needed).float().mean()),
         }
 
-    def _pairs(self, bank: Bank) -> Pairs:
-        dice, batch = self._dice, self.recipe.batch // _ECHOES
-        width, height = SAMPLES_WH
-        index = dice.choose(torch.ones_like(bank.is_night), batch)
-        size = bank.sizes_wh[index]
-        span = (
-            size
-            * (1 - 0.6 * dice.uniform(batch, 1) ** 3)
-            * between(dice, (0.75, 1), batch, 2).view(-1, 2)
+    def _pooled(self, model: ToneNet) -> tuple[Tensor, Tensor]:
+        if self._pool is None:
+            size = min(_POOL_PER_IMAGE * len(self._bank.is_night), _MAX_POOL)
+            self._pool = self._digests(model, self._bank, size)
+        digests, is_night = self._pool
+        rows = torch.randint(len(is_night), [self.recipe.batch], device=is_night.device)
+        digests[:, rows[:_FRESH]], is_night[rows[:_FRESH]] = self._digests(
+            model, self._bank, _FRESH
         )
-        centre = span / 2 + dice.uniform(batch, 2) * (size - span)
-        mirror = torch.where(dice.uniform(batch) < 0.5, -1.0, 1.0)
+        return digests[:, rows], is_night[rows]
+
+    def _digests(self, model: ToneNet, bank: Bank, count: int) -> tuple[Tensor, Tensor]:
+        """Of random views, and which of them are of real night."""
+        dice, (width, height) = self._dice, SAMPLES_WH
+        index = dice.choose(torch.ones_like(bank.is_night), count)
+        size = bank.sizes_wh[index]
+        span = size * (1 - 0.6 * dice.uniform(count, 1) ** 3) * (1 - 0.25 * dice.uniform(count, 2))
+        centre = span / 2 + dice.uniform(count, 2) * (size - span)
+        mirror = torch.where(dice.uniform(count) < 0.5, -1.0, 1.0)
         axes = torch.stack([span[:, 0] / width * mirror, span[:, 1] / height], dim=1).diag_embed()
-        clear = panels_of(bank.view(index, centre, axes, height, width)[0])
-        clear = torch.cat([clear, clear.flip(4)] * (_ECHOES // 2), dim=1)
-        is_night = bank.is_night[index].repeat(_ECHOES).view(-1, 1, 1, 1)
-        batch, grey = len(is_night), clear.mean(dim=2, keepdim=True)
-        clear = grey.lerp(clear, log_between(dice, (0.8, 1.25), batch) * ~chance(dice, 0.03, batch))
-        clear = (clear * log_between(dice, (0.98, 1.05), batch, 3)).clamp(0, 1)
-        binning = log_between(dice, _BINNING, batch)
-        binning = torch.stack([binning, *[binning / _EXTREME_NOISE] * 2])
-        pairs = self._lesson(dice, clear, is_night, binning)
-        return pairs._replace(inputs=_with_glints(dice, augment.quantise(pairs.inputs)))
+        parts = (
+            panels.thumbnail_panels(bank.view(*some, height, width)[0])
+            for some in zip(*(torch.split(x, 16) for x in (index, centre, axes)), strict=True)
+        )
+        digests = torch.cat([torch.stack(model.digest(part)) for part in parts], dim=1)
+        return digests, bank.is_night[index]
 
+    def _pairs(self, digests: Tensor, is_night: Tensor) -> Pairs:
+        dice, batch = self._dice, len(is_night)
+        clear = panels.refocused(dice, digests)
+        saturation = log_between(dice, (0.8, 1.25), batch) * ~chance(dice, 0.03, batch)
+        clear = clear.mean(dim=2, keepdim=True).lerp(clear, saturation)
+        # The gamma keeps black and white, so that a scene's brightness cannot be learnt by heart.
+        clear = (clear.clamp(1e-4, 1).log() * between(dice, (0.88, 1.12), batch)).exp()
+        clear = (clear * log_between(dice, (0.985, 1.03), batch, 3)).clamp(0, 1)
 
-def _with_glints(dice: TorchDice, panels: Tensor) -> Tensor:
-    """Lamps, dead pixels and a camera's captions are white or black whatever the weather."""
-    mean, darkest, brightest = panels
-    batch, _, height, width = mean.shape
-    density = log_between(dice, (3e-4, 0.02), batch) * chance(dice, _GLINT_SHARE, batch)
-    spots = dice.uniform(batch, 1, height, width) < density
-    white = between(dice, (0.8, 1.3), batch).clamp(max=1) * spots
-    black = spots & chance(dice, 0.4, batch)
-    return torch.stack([mean, darkest * ~black, brightest.maximum(white)])
+        def dim(images: Tensor, dusk: Dusk) -> Tensor:
+            return panels.at_dusk(dice, images, dusk, log_between(dice, BINNING, batch))
+
+        return self._lesson(dice, clear, is_night.view(-1, 1, 1, 1), dim)
 
 
 def corrected(images: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
-    gain, offset = (F.interpolate(m, images.shape[2:], mode="bilinear") for m in (gain, offset))
-    return gain * images + offset
+    return torch.addcmul(_spread(offset, images), _spread(gain, images), images)
+
+
+def _errors(pairs: Pairs, gain: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+    """Per view, the mean square error, and that of its colour alone."""
+    gain, offset = (_spread(maps, pairs.inputs) for maps in (gain, offset))
+    miss = gain * pairs.inputs[0] + offset - pairs.targets[0]
+    error = miss.square()
+    if len(pairs.inputs) > 1:
+        seen, wanted = (digest[4] - digest[3] for digest in (pairs.inputs, pairs.targets))
+        error = error + _SPAN_WEIGHT * (gain * seen - wanted).square()
+    cast = miss - miss.mean(dim=1, keepdim=True)
+    return error.mean((1, 2, 3), keepdim=True), cast.square().mean((1, 2, 3), keepdim=True)
+
+
+def _spread(maps: Tensor, like: Tensor) -> Tensor:
+    return F.interpolate(maps.contiguous(), like.shape[-2:], mode="bilinear")

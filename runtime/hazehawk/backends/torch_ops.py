@@ -116,6 +116,9 @@ class TorchGraph:
             case "MaxPool" if (pads := given.get("pads", [0] * 4))[:2] == pads[2:]:
                 window = given["kernel_shape"], given.get("strides", [1, 1]), pads[:2]
                 return lambda x: F.max_pool2d(x, *window), first
+            case "AveragePool" if not any(given.get("pads", [])):
+                cell = given["kernel_shape"], given.get("strides", [1, 1])
+                return lambda x: F.avg_pool2d(x, *cell), first
             case "Slice" if fixed[2]:
                 index = [slice(None)] * 4
                 for start, end, axis, step in zip(*fixed[:3], fixed[3] or [1] * 4, strict=False):
