@@ -10,7 +10,7 @@ from hazehawk import Detections
 from hazehawk_data.dataset import Sample
 from hazehawk_data.degrade import degrade
 from hazehawk_data.render import rendered_dataset
-from hazehawk_data.scoring import psnr, score_detections, ssim
+from hazehawk_data.scoring import psnr, score_detections, score_heights, ssim
 from support import DATA, cli, needs_data, records, write_visdrone
 
 A, B, ELSEWHERE, REGION = [0, 0, 10, 10], [20, 0, 30, 10], [50, 50, 60, 60], [100, 0, 200, 99]
@@ -89,3 +89,14 @@ def test_the_demo_says_it_is_synthetic_and_finds_objects_in_every_weather(tmp_pa
 def test_the_real_night_flight_is_brightened_and_seen():
     report = json.loads(cli("eval", DATA / "visdrone/night", "--json").stdout)
     assert report["ap50"] >= 21 and report["enhanced_images"] == report["images"]
+
+
+def test_recall_by_height_counts_scaled_objects_and_sure_boxes():
+    boxes = np.float32([[0, 0, 5, 10], [20, 0, 25, 11], [40, 0, 60, 80], [90, 0, 99, 9]])
+    truth = Sample("a", None, boxes[:3], np.zeros(3, np.intp))
+    found = Detections(
+        boxes[[0, 3, 2]], np.float32([0.9, 0.8, 0.2]), np.zeros(3, np.intp), ("person",)
+    )
+    report = score_heights([(found, truth)] * 2, [0.5, 0.5], 0.5)
+    bands = [tuple(band.values()) for band in report["by_height"] if band["objects"]]
+    assert bands == [(4, 4, 50), (32, 2, 0)] and report["false_alarms_per_image"] == 1

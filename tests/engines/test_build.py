@@ -34,7 +34,7 @@ def convolution_types(log):
 def test_every_quantised_convolution_really_is_int8(tmp_path, stage, precision):
     model = with_input_size(
         gpu_graph(load_bundle("flight")[stage], precision),
-        (640, 384) if stage == "detect" else (96, 64),
+        (640, 384) if stage == "detect" else (96, 192),
     )
     compiled = compile_graph(
         model.SerializeToString(), platform("tensorrt-rtx", 89, ""), tmp_path / "cache"
@@ -53,7 +53,7 @@ def test_every_quantised_convolution_really_is_int8(tmp_path, stage, precision):
 def test_shapes_follow_size_and_frame_and_the_side_file_says_so():
     paths = cli(*BUILD, "--size", 960, "--frame", "1280x720", "--frame", "1080x1920").stdout.split()
     sides = [json.loads(Path(path).with_suffix(".json").read_text()) for path in paths]
-    assert [side["input_wh"] for side in sides] == [[96, 64], [96, 64], [544, 960], [960, 544]]
+    assert [side["input_wh"] for side in sides] == [[96, 192], [96, 192], [544, 960], [960, 544]]
     assert sides[-1]["platform"]["gpu"] == "sm_89"
     assert sides[-1]["graph_sha256"] == load_bundle("flight")["detect"].graph("fp32").sha256
 

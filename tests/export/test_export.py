@@ -5,6 +5,7 @@ import torch
 from hazehawk import HazehawkError, InputError, Pipeline
 from hazehawk.backends.onnxruntime import OnnxRuntimeRunner
 from hazehawk.bundle import STAGES, load_bundle
+from hazehawk.tone import thumbnail_panels
 from hazehawk_data.render import rendered_dataset
 from hazehawk_export.bundles import export_bundle
 from hazehawk_export.graphs import _DetectStage, check_graph
@@ -14,11 +15,12 @@ from support import ROOT, cli, refused, share_found, write_visdrone
 
 def test_the_shipped_checkpoints_export_to_the_shipped_bundle(tmp_path, scene):
     export_bundle(["flight", "flight-dehaze", "flight-illumination"], tmp_path)
-    image, fresh, shipped = scene.read().bgr((96, 64)), load_bundle(tmp_path), load_bundle("flight")
+    image = np.vstack(thumbnail_panels(scene.read().bgr()))
+    fresh, shipped = load_bundle(tmp_path), load_bundle("flight")
     for name in STAGES:
         assert fresh[name].graphs.keys() == shipped[name].graphs.keys()
         outputs = [
-            OnnxRuntimeRunner(b[name].graph("fp32").read(), (96, 64), 1)(image)
+            OnnxRuntimeRunner(b[name].graph("fp32").read(), (96, 192), 1)(image)
             for b in (fresh, shipped)
         ]
         np.testing.assert_allclose(*outputs, rtol=0.01, atol=0.05)

@@ -13,9 +13,9 @@ from hazehawk import Options, Picture
 from hazehawk.boxes import decode, decode_grid
 from hazehawk.bundle import FILTERS, boxes_contract
 from hazehawk.cuda import layout
-from hazehawk.picture import fit, resize, yuv_to_bgr
+from hazehawk.picture import fit, yuv_to_bgr
 from hazehawk.plan import Plan
-from hazehawk.tone import PAD_LEVEL, THUMBNAIL_WH, Tone
+from hazehawk.tone import PAD_LEVEL, Tone, thumbnail_panels
 
 
 def call(kernel, *arrays):
@@ -62,9 +62,9 @@ def test_thumbnail_and_fused_pass_match_the_cpu(host_kernels, image, size_wh, ki
     width, height = content_wh = fit(size_wh, 320)
     content, input_wh = picture.bgr(content_wh), plan.input_wh(content_wh)
 
-    thumbnail = np.empty(layout.THUMBNAIL_SHAPE[1:], np.float16)
+    thumbnail = np.empty((3, 64, 96, 3), np.float16)
     call(host_kernels.thumbnail, job(picture, content_wh), thumbnail)
-    assert np.abs(thumbnail - resize(content, THUMBNAIL_WH)).mean(dtype=float) < 1.2
+    assert np.abs(thumbnail - thumbnail_panels(content)).mean((1, 2, 3), float).max() < 1.2
 
     tone = Tone(
         *rng.uniform([[[[1]]], [[[-60]]]], [[[[2]]], [[[0]]]], (2, 8, 12, 3)).astype(np.float32)

@@ -2,13 +2,22 @@ import cv2
 import numpy as np
 import pytest
 
-from hazehawk.tone import IDENTITY, ByteTone, Correction, Smoother, Tone
+from hazehawk.tone import IDENTITY, ByteTone, Correction, Smoother, Tone, thumbnail_panels
 
 
 def smooth_tone(seed):
     rng = np.random.default_rng(seed)
     gain = cv2.resize(rng.uniform(1, 4, (2, 2, 3)).astype(np.float32), (12, 8))
     return Tone(gain, (1 - gain) * np.float32(rng.uniform(-5, 120)))
+
+
+def test_panels_show_one_black_and_one_white_pixel_that_the_mean_hides():
+    image = np.full((256, 384, 3), 100, np.uint8)
+    image[43, 80], image[7, 383] = 0, 255
+    mean, darkest, brightest = thumbnail_panels(image)[..., 0]
+    assert np.abs(mean - 100.0).max() < 11
+    assert np.argwhere(darkest != 100).tolist() == [[10, 20]] and darkest.min() == 0
+    assert np.argwhere(brightest != 100).tolist() == [[1, 95]] and brightest.max() == 255
 
 
 def test_composing_equals_applying_in_turn():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -32,6 +32,8 @@ _MIN_CALIBRATION_HITS = 50
 class CropTask:
     """Crops to learn from, and score calibration at the end. A detector's task adds `losses`."""
 
+    SAMPLER: ClassVar[type[CropSampler]] = CropSampler
+
     def __init__(
         self,
         train: Dataset,
@@ -48,7 +50,7 @@ class CropTask:
             samples += rendered_dataset(int(_RENDERED_SHARE * len(samples)), TRAINING_SEED).samples
         self.recipe = Recipe(batch, samples_per_epoch=4 * len(samples))
         self.bank, self.dice = Bank(samples, int(frame_side_px[1]), device), TorchDice(device)
-        self.sampler = CropSampler(
+        self.sampler = self.SAMPLER(
             self.bank, self.dice, batch, side, frame_side_px, weather, max_objects
         )
         self.aside, self.device = aside, device
@@ -91,9 +93,11 @@ class CropTask:
 
 
 class DetectTask(CropTask):
+    FRAME_SIDE_PX = FRAME_SIDE_PX
+
     def __init__(self, train: Dataset, aside: Dataset, device: torch.device) -> None:
         batch, side = (96, 256) if device.type == "cuda" else (16, 192)
-        super().__init__(train, aside, device, batch, side)
+        super().__init__(train, aside, device, batch, side, self.FRAME_SIDE_PX)
 
     def losses(self, model: nn.Module, batch: Crops) -> dict[str, Tensor]:
         with mixed_precision(self.device):

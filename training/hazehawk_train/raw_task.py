@@ -5,13 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from hazehawk_data.dataset import Dataset
 from hazehawk_data.degrade import between
 from hazehawk_train import augment
 from hazehawk_train.crops import CropSampler
-from hazehawk_train.detect_task import CropTask, DetectTask
-
-_FRAME_SIDE_PX = (500.0, 800.0)  # around the default size, at which it is compared
+from hazehawk_train.detect_task import DetectTask
 
 
 class RawSampler(CropSampler):
@@ -27,7 +24,5 @@ class RawSampler(CropSampler):
 
 
 class RawTask(DetectTask):
-    def __init__(self, train: Dataset, aside: Dataset, device: torch.device) -> None:
-        batch, side = (96, 256) if device.type == "cuda" else (16, 192)
-        CropTask.__init__(self, train, aside, device, batch, side, _FRAME_SIDE_PX)
-        self.sampler = RawSampler(self.bank, self.dice, batch, side, _FRAME_SIDE_PX)
+    SAMPLER = RawSampler
+    FRAME_SIDE_PX = (500.0, 800.0)  # around the default size, at which it is compared

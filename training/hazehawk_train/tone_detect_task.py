@@ -52,13 +52,13 @@ class ToneDetectTask(ToneTask):
             return augment.binned_dusk(dice, images, dusk, between(dice, BINNING, images.shape[1]))
 
         seen = self._lesson(dice, crops.images[None], augment.is_night(crops.images), dim)
-        return crops._replace(images=augment.quantise(seen.inputs[0])), seen.needed
+        return super().draw(), crops._replace(images=augment.quantise(seen.inputs[0])), seen.needed
 
-    def losses(self, model: nn.Module, batch: tuple[Crops, Tensor]) -> dict[str, Tensor]:
-        crops, needed = batch
+    def losses(self, model: nn.Module, batch: tuple[Tensor, Crops, Tensor]) -> dict[str, Tensor]:
+        rows, crops, needed = batch
         thumbnails = thumbnail_panels(crops.images)
         model.eval()  # a few crops would spoil the statistics that batch normalisation has learnt
         restored = corrected(crops.images, *model(thumbnails)[:2]).clamp(0, 1)
         grid = self._detector(torch.where(needed, restored, crops.images))
         detect = torch.stack(list(grid_loss(grid, crops).values())).sum()
-        return super().losses(model, None) | {"detect": _WEIGHT * detect}
+        return super().losses(model, rows) | {"detect": _WEIGHT * detect}

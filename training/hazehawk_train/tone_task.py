@@ -40,15 +40,17 @@ class ToneTask:
         self._lesson, self._dice = lesson, TorchDice(device)
         self._bank = Bank(samples, BANK_SIDE, device)
         self._aside = Bank(aside.samples, BANK_SIDE, device) if aside.samples else None
+        self._pool_size = min(_POOL_PER_IMAGE * len(samples), _MAX_POOL)
         self._pool: tuple[Tensor, Tensor] | None = None
 
     def draw(self) -> Any:
-        """Nothing yet: a digest is the model's own."""
+        """Only rows of the pool: what a digest holds is the model's own."""
+        return torch.randint(self._pool_size, [self.recipe.batch], device=self._dice.device)
 
     def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         assert isinstance(model, ToneNet)
         with torch.no_grad():
-            pairs = self._pairs(*self._pooled(model))
+            pairs = self._pairs(*self._pooled(model, batch))
             seen = panels.with_glints(self._dice, pairs.inputs)
         gain, offset, gate_logit = model.estimate(list(seen))
         error, tint = _errors(pairs, gain, offset)
@@ -72,12 +74,9 @@ class ToneTask:
             "gate_accuracy": float(((gate_logit > 0) == pairs.needed).float().mean()),
         }
 
-    def _pooled(self, model: ToneNet) -> tuple[Tensor, Tensor]:
-        if self._pool is None:
-            size = min(_POOL_PER_IMAGE * len(self._bank.is_night), _MAX_POOL)
-            self._pool = self._digests(model, self._bank, size)
+    def _pooled(self, model: ToneNet, rows: Tensor) -> tuple[Tensor, Tensor]:
+        self._pool = self._pool or self._digests(model, self._bank, self._pool_size)
         digests, is_night = self._pool
-        rows = torch.randint(len(is_night), [self.recipe.batch], device=is_night.device)
         digests[:, rows[:_FRESH]], is_night[rows[:_FRESH]] = self._digests(
             model, self._bank, _FRESH
         )
