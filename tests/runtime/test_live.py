@@ -29,11 +29,14 @@ def test_a_starved_reader_sees_its_whole_backlog_even_across_a_reset():
         assert lag_s == pytest.approx(index * 0.01, abs=0.011)
 
 
-def test_the_last_frame_of_a_dead_sender_does_not_make_its_successor_late():
+@pytest.mark.parametrize("held", [1, 2])
+def test_the_last_frames_of_a_dead_sender_do_not_make_its_successor_late(held):
     clock = StreamClock()
     clock.lag_s(50.0, 7.0, 0.04)
     assert clock.lag_s(50.04, 7.9, 0.9) == pytest.approx(0.86)  # the demuxer held it back
-    assert clock.lag_s(1.4, 7.94, 0.04) == 0
+    if held == 2:
+        assert clock.lag_s(50.08, 7.94, 0.04) == pytest.approx(0.86)
+    assert clock.lag_s(1.4, 7.9 + 0.04 * held, 0.04) == pytest.approx(0, abs=1e-9)
 
 
 def last_status(images):

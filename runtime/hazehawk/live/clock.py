@@ -18,7 +18,7 @@ class StreamClock:
 
     def __init__(self) -> None:
         self._offset_s = self._best_s = math.inf
-        self._stamp_s = self._backlog_s = self._since_s = self._waited_s = 0.0
+        self._stamp_s = self._read_s = self._backlog_s = self._since_s = self._waited_s = 0.0
         self._packets = 0
 
     def lag_s(self, stamp_s: float, now_s: float, waited_s: float) -> float:
@@ -37,7 +37,11 @@ class StreamClock:
                 self._offset_s = self._best_s
         self._offset_s = min(self._offset_s, offset_s)
         lag_s = offset_s - self._offset_s
-        self._stamp_s, self._backlog_s = stamp_s, lag_s - waited_s  # it outlasts a reset
+        # Only the lag that grew while the reader was busy outlasts a reset. The rest is that of
+        # a dead sender's last frames, of which MPEG-TS holds two back until its successor starts.
+        busy_s = now_s - self._read_s - waited_s
+        self._backlog_s = max(0, min(lag_s, self._backlog_s + busy_s) - waited_s)
+        self._stamp_s, self._read_s = stamp_s, now_s
         return lag_s
 
     def capture_s(self, stamp_s: float) -> float:
