@@ -15,6 +15,7 @@ import numpy as np
 from hazehawk import machine
 from hazehawk.cascades import default_backend, installed_version, open_gpu
 from hazehawk.commands import PATH, pipeline_options
+from hazehawk.cuda.device import BrokenGpuError
 from hazehawk.engines import EngineStore
 from hazehawk.errors import HazehawkError, InputError
 from hazehawk.options import CPU_BACKENDS, TENSORRT_BACKENDS, Options
@@ -23,6 +24,8 @@ from hazehawk.pipeline import Pipeline
 
 if TYPE_CHECKING:
     from hazehawk.cuda.driver import CudaDevice
+
+Level = Literal["ok", "note", "problem"]
 
 _OLDEST_JETSON = (36, 4)
 _RIVALS = (
@@ -34,7 +37,7 @@ _RIVALS = (
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    level: Literal["ok", "note", "problem"]
+    level: Level
     topic: str
     text: str
 
@@ -117,7 +120,7 @@ def check_tensorrt(store: EngineStore) -> Iterator[Finding]:
         fits = versions.get(engine.platform.library) == engine.platform.library_version
         state = "verified" if engine.verified else "not run when built. Run: hazehawk verify flight"
         state = state if fits else "that version is not installed. Run: hazehawk build flight"
-        level: Literal["ok", "note"] = "ok" if fits and engine.verified else "note"
+        level: Level = "ok" if fits and engine.verified else "note"
         yield Finding(level, "engines", f"{engine.name}, {engine.platform}: {state}")
 
 
@@ -127,7 +130,10 @@ def examine(options: dict[str, Any], config: Path | None) -> Iterator[Finding]:
     try:
         device = open_gpu()
     except HazehawkError as error:
-        yield Finding("note", "driver", f"only the CPU is in use: {error}")
+        # A configuration says for itself whether the CPU will do, and its rehearsal checks that.
+        wanted = not config and options["backend"] not in CPU_BACKENDS
+        level: Level = "problem" if wanted and isinstance(error, BrokenGpuError) else "note"
+        yield Finding(level, "driver", f"only the CPU is in use: {error}")
     else:
         yield from check_gpu(device)
     if config:

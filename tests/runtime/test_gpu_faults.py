@@ -1,11 +1,12 @@
 """A GPU that cannot do the job says so, and never becomes the CPU in silence."""
 
 from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
 
-from hazehawk import InputError, Options, Pipeline, SetupError, cascades
+from hazehawk import InputError, Options, Pipeline, SetupError, cascades, doctor
 from hazehawk.backends import onnxruntime_cuda
 from hazehawk.backends.onnxruntime import ort
 from hazehawk.bundle import boxes_contract, load_bundle
@@ -38,6 +39,19 @@ def test_a_broken_gpu_is_told_from_an_absent_one(
     with pytest.raises(SetupError) as caught:
         driver.CudaDevice()
     assert (caught.type is BrokenGpuError) == (status in caplog.text) == broken
+
+
+def test_a_broken_driver_is_asked_once_and_is_a_problem_unless_the_cpu_is_named(
+    monkeypatch, caplog
+):
+    answers = [(driver.cu.CUresult.CUDA_ERROR_UNKNOWN,)]
+    monkeypatch.setattr(driver.cu, "cuInit", lambda _: answers.pop())
+    monkeypatch.setattr(driver, "_probe", cache(driver._probe.__wrapped__))
+    assert cascades.find_gpu() is None
+    for backend, level in (("auto", "problem"), ("onnxruntime", "note")):
+        findings = doctor.examine({"backend": backend}, None)
+        assert next(each for each in findings if each.topic == "driver").level == level
+    assert caplog.text.count("cannot be used") == 1
 
 
 def test_a_gpu_without_engines_is_an_error_under_auto(monkeypatch):

@@ -18,6 +18,8 @@ from cuda.bindings import nvrtc
 from hazehawk.cuda.device import BrokenGpuError, Handle, Memory, Work
 from hazehawk.errors import InputError, SetupError
 
+log = logging.getLogger("hazehawk")
+
 KERNELS = Path(__file__).with_name("kernels.cu")
 DEVICE_FILES = ("/dev/nvidia0", "/dev/nvhost-gpu")  # the second is Jetson's
 _ATTRIBUTE = cu.CUdevice_attribute
@@ -38,9 +40,8 @@ def compile_kernels(capability: int) -> bytes:
     except RuntimeError as error:
         raise SetupError(f"NVRTC is missing ({type(error).__name__})") from None
     try:
-        if nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture=sm_{capability}".encode()])[
-            0
-        ]:
+        target = f"--gpu-architecture=sm_{capability}".encode()
+        if nvrtc.nvrtcCompileProgram(program, 1, [target])[0]:
             text = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
             checked(nvrtc.nvrtcGetProgramLog(program, text))
             raise SetupError(f"NVRTC cannot compile for sm_{capability}: {text[:-1].decode()}")
@@ -56,11 +57,6 @@ def _is_absent(status: Any) -> bool:
     if status == cu.CUresult.CUDA_ERROR_NO_DEVICE:
         return "CUDA_VISIBLE_DEVICES" in os.environ or not any(map(os.path.exists, DEVICE_FILES))
     return status is None or bool(status == cu.CUresult.CUDA_ERROR_STUB_LIBRARY)
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logging.getLogger("hazehawk").warning("%s", message)
 
 
 class _Owned:
@@ -90,7 +86,7 @@ class CudaDevice:
             self._open()
         except SetupError as error:
             message = f"the NVIDIA GPU cannot be used: {error}"
-            _warn_once(message)  # whoever catches this and takes the CPU does not do so in silence
+            log.warning("%s", message)  # whoever catches this may go on with the CPU
             raise BrokenGpuError(message) from None
 
     def _open(self) -> None:
@@ -222,4 +218,16 @@ class CudaDevice:
         return replay
 
 
-open_device = cache(CudaDevice)
+def open_device() -> CudaDevice:
+    """The driver is asked once in a process, whatever its answer."""
+    if isinstance(outcome := _probe(), SetupError):
+        raise outcome.with_traceback(None)
+    return outcome
+
+
+@cache
+def _probe() -> CudaDevice | SetupError:
+    try:
+        return CudaDevice()
+    except SetupError as error:
+        return error

@@ -7,12 +7,12 @@ import json
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 from hazehawk import machine
 from hazehawk.daemon.config import Config, Http
 from hazehawk.daemon.service import Daemon
-from hazehawk.doctor import Finding
+from hazehawk.doctor import Finding, Level
 from hazehawk.errors import HazehawkError
 from hazehawk.live.camera import TIMEOUT_S
 
@@ -44,7 +44,7 @@ def preflight(config: Config, stamp: str) -> Iterator[Finding]:
         yield _judge_recording(health["recording"])
     if config.mavlink:
         link = health["mavlink"]
-        level: Literal["ok", "problem"] = "ok" if link["status"] == "ok" else "problem"
+        level: Level = "ok" if link["status"] == "ok" else "problem"
         yield Finding(
             level, "MAVLink", f"{config.mavlink.url}: {link.get('error') or link['status']}"
         )
