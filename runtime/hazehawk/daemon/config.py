@@ -18,7 +18,7 @@ from hazehawk.live.camera import TIMEOUT_S
 from hazehawk.mavlink import MavlinkSettings
 from hazehawk.options import MAX_DET_RANGE, Options
 from hazehawk.picture import Size, parse_size
-from hazehawk.plan import Plan
+from hazehawk.plan import PERSON_KINDS, Plan
 
 VERSION = 1
 MAX_CAMERAS = 16
@@ -186,14 +186,17 @@ class Config:
         """Those of the one pipeline that serves all cameras which differ only in what they keep."""
 
         def unselective(options: Options) -> Options:
-            classes = options.classes if Plan.of(options).merges else None
+            plan = Plan.of(options)
+            merged = tuple(name for name in plan.classes if name not in PERSON_KINDS)
+            classes = merged if plan.merges else None
             return replace(options, conf=0, classes=classes, max_det=MAX_DET_RANGE[1])
 
         own = self.options(camera)
-        group = {o for o in map(self.options, self.camera) if unselective(o) == unselective(own)}
+        shared = unselective(own)
+        group = {o for o in map(self.options, self.camera) if unselective(o) == shared}
         if group == {own}:
             return own
-        return replace(unselective(own), conf=min(options.conf for options in group))
+        return replace(shared, conf=min(options.conf for options in group))
 
 
 def is_loopback(host: str) -> bool:

@@ -18,8 +18,7 @@ from hazehawk.bundle import SHIPPED
 from hazehawk.daemon.config import CameraSettings, Config, Mavlink
 from hazehawk.errors import InputError
 from hazehawk.geo.lens import read_lens
-from hazehawk.options import Options
-from hazehawk.plan import Plan
+from hazehawk.plan import PERSON, PERSON_KINDS, Plan
 
 _MAX_BYTES = 1 << 20
 _BUNDLE_KEYS = ("model", "dehaze", "illumination")
@@ -61,15 +60,23 @@ def file_stamp(path: Path) -> str:
 def _check_files(config: Config, camera: CameraSettings) -> None:
     """The camera's model and calibration load, and the classes named for it exist."""
     plan = Plan.of(config.options(camera))
-    classes = plan.wanted if plan.merges else plan.classes
     if camera.geo and camera.geo.calibration:
         read_lens(camera.geo.calibration)
     link = config.mavlink
     if link and camera.name == config.linked_camera and link.announce:
-        if link.announce != Mavlink().announce:
-            Options(classes=link.announce).wanted(classes)
-        elif not set(link.announce) & set(classes):
-            raise InputError(f"mavlink: set announce to some of {', '.join(classes)}, or to []")
+        _check_announce(link.announce, plan, camera.name)
+
+
+def _check_announce(announce: tuple[str, ...], plan: Plan, camera: str) -> None:
+    """The default names people in every model's way, so one of its names is enough."""
+    classes = plan.wanted if plan.merges else plan.classes
+    unknown = [name for name in announce if name not in classes]
+    if not unknown or (announce == Mavlink().announce and len(unknown) < len(announce)):
+        return
+    remedy = f"set announce to some of {', '.join(classes)}, or to []"
+    if unknown[0] == PERSON and {*PERSON_KINDS} <= {*classes}:
+        remedy = f"add {PERSON} to its classes"
+    raise InputError(f"mavlink: the camera {camera} has no class {unknown[0]!r}; {remedy}")
 
 
 def _prepared(value: Any, hint: Any, where: tuple[str | int, ...], folder: Path) -> Any:

@@ -10,7 +10,7 @@ from dataclasses import fields, replace
 import numpy as np
 
 from hazehawk import machine
-from hazehawk.cascades import default_backend, default_cpu_backend
+from hazehawk.cascades import default_cpu_backend
 from hazehawk.daemon.config import Config
 from hazehawk.errors import HazehawkError, SetupError
 from hazehawk.options import CPU_BACKENDS, Options
@@ -33,7 +33,6 @@ def open_pipelines(config: Config, stack: ExitStack) -> dict[Options, Pipeline]:
     pipelines = {}
     for options, frames in frames_by_options(config).items():
         try:
-            _require_the_gpu(options)
             pipelines[options] = _warm(options, frames, stack)
         except HazehawkError as error:
             if not config.detector.cpu_fallback or options.backend in CPU_BACKENDS:
@@ -44,13 +43,10 @@ def open_pipelines(config: Config, stack: ExitStack) -> dict[Options, Pipeline]:
     return pipelines
 
 
-def _require_the_gpu(options: Options) -> None:
-    automatic = options.backend == "auto"
-    if (
-        automatic
-        and machine.has_nvidia_gpu()
-        and default_backend(options.precision) in CPU_BACKENDS
-    ):
+def _require_the_gpu(pipeline: Pipeline) -> None:
+    settled_for_cpu = pipeline.options.backend == "auto" and pipeline.backend in CPU_BACKENDS
+    if settled_for_cpu and machine.has_nvidia_gpu():
+        pipeline.close()
         raise SetupError(
             "this computer has an NVIDIA GPU that hazehawk cannot use; hazehawk doctor says why."
             " To fly on the CPU, name its backend or set cpu_fallback = true under [detector]"
@@ -60,6 +56,7 @@ def _require_the_gpu(options: Options) -> None:
 def _warm(options: Options, frames: Iterable[Size], stack: ExitStack) -> Pipeline:
     keywords = {key.name: getattr(options, key.name) for key in fields(options)}
     pipeline = stack.enter_context(Pipeline(**keywords))
+    _require_the_gpu(pipeline)
     for width, height in set(frames):
         pipeline.process(np.full((height, width, 3), 128, np.uint8))
     log.info("Running %s.", pipeline)

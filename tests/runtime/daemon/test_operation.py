@@ -4,16 +4,19 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack
 from datetime import datetime
 
 import numpy as np
 import pytest
 
-from hazehawk import InputError, SetupError
+from hazehawk import InputError, SetupError, cascades
 from hazehawk.client import Client
 from hazehawk.daemon import pipelines
 from hazehawk.daemon.config_file import load_config
+from hazehawk.live.camera import Camera
+from hazehawk.live.feed import Feed, Shot
 from hazehawk_bench.rig import PATIENCE_S, Served, camera_table, free_port, next_status
 from support import ROOT, cli, needs_program, refused
 
@@ -72,6 +75,9 @@ def load(folder, text):
         (CAMERA + '[camera.geo]\ncalibration = "no.yaml"\npitch_deg = 0\n[mavlink]', "no.yaml"),
         (CAMERA + '[mavlink]\ncamera = "rear"', "no camera 'rear'"),
         (CAMERA + '[mavlink]\nannounce = ["persons"]', "no class 'persons'"),
+        (CAMERA + '[mavlink]\nannounce = ["person"]', "add person to its classes"),
+        (CAMERA + 'classes = ["person"]\n[mavlink]\nannounce = ["people"]', "some of person,"),
+        (CAMERA + 'classes = ["person", "people"]', "one or the other"),
         ("version = 2\n" + CAMERA, "upgrade hazehawk"),
         (CAMERA + 'x = "rtsp://u:hunter2@', "line 4|end of document"),
     ],
@@ -88,6 +94,29 @@ def test_a_file_saved_on_windows_is_the_same_and_paths_are_relative_to_it(tmp_pa
     clean = load(tmp_path, text)
     assert clean == load(tmp_path, "\ufeff" + text.replace("\n", "\r\n"))
     assert clean.recording.folder == tmp_path / "flights"
+
+
+def test_cameras_that_merge_people_share_a_model_and_each_keeps_its_own_classes(tmp_path, flight):
+    asked = {"a": ["person"], "b": ["car", "person"], "c": ["pedestrian", "people"]}
+    tables = "".join(
+        camera_table(name, "push", 640, f"conf = 0.1\nclasses = {classes}")
+        for name, classes in asked.items()
+    )
+    config = load(
+        tmp_path, tables + '[detector]\ntrack = true\n[sockets]\nframes = "/run/frames"\n[mavlink]'
+    )
+    shot, found = Shot(flight.frame(0).read(), 0, 0, "ok", None), {}
+    with ExitStack() as stack:
+        opened = pipelines.open_pipelines(config, stack)
+        for each in config.camera:
+            pipeline = opened[config.shared_options(each)]
+            feed = Feed(each.name, threading.Condition())
+            camera = Camera(each.address, feed, pipeline, config.options(each))
+            found[each.name] = camera.see(shot).detections
+    assert len(opened) == 2  # one for each way to name people
+    assert set(found["a"].labels) == {"person"} and found["a"].track_ids.all()
+    assert set(found["b"].labels) == {"car", "person"}
+    assert len(found["c"]) and set(found["c"].labels) <= {"pedestrian", "people"}
 
 
 def test_check_accepts_the_example_and_refuses_a_misspelling(tmp_path):
@@ -143,7 +172,8 @@ def test_systemd_accepts_the_unit(tmp_path):
 
 def test_an_unusable_gpu_stops_the_daemon_unless_the_file_allows_the_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr(pipelines.machine, "has_nvidia_gpu", lambda: True)
-    monkeypatch.setattr(pipelines, "default_backend", lambda _: "onnxruntime")
+    monkeypatch.setattr(cascades, "default_backend", lambda _: "torch")
+    monkeypatch.setattr(cascades, "torch_runs", lambda _: False)
     with ExitStack() as stack:
         with pytest.raises(SetupError, match="cpu_fallback"):
             pipelines.open_pipelines(load(tmp_path, CAMERA), stack)
