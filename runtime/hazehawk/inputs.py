@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -20,6 +20,7 @@ from hazehawk.geo.tlog import parse_time, read_tlog
 from hazehawk.live.address import is_live, parse_address
 from hazehawk.pipeline import Pipeline, Source
 from hazehawk.sources import Files, is_still
+from hazehawk.tracking import Tracker
 
 log = logging.getLogger("hazehawk")
 
@@ -88,6 +89,16 @@ def _stream(source: Source, options: dict[str, Any], pictures: bool) -> Results:
             yield result
 
 
+def _tracked(results: Iterator[Result]) -> Results:
+    """A camera that did not track in flight gets its tracks from the boxes alone."""
+    trackers: dict[str, Tracker] = defaultdict(Tracker)
+    for result in results:
+        found, size_wh = result.detections, (result.width, result.height)
+        if found.track_ids is None and not result.is_blind:
+            found = trackers[result.source].update(found, result.time_s, size_wh)
+        yield replace(result, detections=found)
+
+
 def _segments(path: Path) -> list[Path]:
     if path.is_dir():
         return sorted(path.glob("[!.]*.mcap"))
@@ -110,9 +121,9 @@ def _recording(
             replays[name] = Replay(geo, playback.telemetry, lens=lens, **vehicle)
     paths = [*segments, *filter(None, [given.get("calibration")])]
 
-    def recorded(*_: object) -> Results:
+    def recorded(options: dict[str, Any], _: bool) -> Results:
         log.info("Replaying the recorded results.")
-        yield from playback.results()
+        yield from _tracked(playback.results()) if options["track"] else playback.results()
 
     def detected(options: dict[str, Any], pictures: bool) -> Results:
         statuses: deque[str] = deque()

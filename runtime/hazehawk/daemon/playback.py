@@ -7,7 +7,6 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +26,7 @@ from hazehawk.tone import IDENTITY, Correction, Smoother
 log = logging.getLogger("hazehawk")
 
 _MAX_RECORD_BYTES = 256 << 20
+_PLAIN_FIELDS = "frame source status time_s capture_ns width height latency_ms".split()
 
 
 class Playback:
@@ -73,16 +73,18 @@ class Playback:
             elif topic.endswith("/image/compressed"):
                 camera, jpeg = ros.read_jpeg(content)
                 if known := records.pop((camera, time_ns), None):
-                    picture = partial(decode_image, io.BytesIO(jpeg), camera)
+                    # Decoded here: workers would bring the smoother its frames out of order.
+                    picture = decode_image(io.BytesIO(jpeg), camera)
                     smoother = smoothers[camera, known["width"], known["height"]]
                     place = camera, known["frame"], known["time_s"], smoother
                     yield Frame(picture, *place, capture_ns=time_ns), known["status"]
 
     def results(self) -> Iterator[Result]:
         """What the daemon reported, but for positions."""
+        class_ids: dict[str, int] = {}
         for topic, _, content in self._messages():
             if topic.endswith("/record"):
-                yield _result(json.loads(ros.read_text(content)))
+                yield _result(json.loads(ros.read_text(content)), class_ids)
 
     def _messages(self) -> Iterator[tuple[str, int, bytes]]:
         for path in self._paths:
@@ -116,21 +118,18 @@ class Playback:
                     log.warning("%s is cut short or damaged; what comes before is read.", path)
 
 
-def _result(record: dict[str, Any]) -> Result:
+def _result(record: dict[str, Any], class_ids: dict[str, int]) -> Result:
+    """`class_ids` gains each new label, so that an id means one class throughout a flight."""
     found = record["detections"]
-    classes, class_ids = np.unique([each["label"] for each in found], return_inverse=True)
+    ids = [class_ids.setdefault(each["label"], len(class_ids)) for each in found]
     tracked = bool(found) and "track" in found[0]
     detections = Detections(
         np.array([each["box"] for each in found], np.float32).reshape(-1, 4),
         np.array([each["score"] for each in found], np.float32),
-        class_ids,
-        tuple(classes.tolist()),
+        np.array(ids, np.intp),
+        tuple(class_ids),
         np.array([each["track"] or 0 for each in found]) if tracked else None,
     )
-    fields = (record[key] for key in ("frame", "source", "time_s", "width", "height", "latency_ms"))
-    frame, source, time_s, width, height, latency_ms = fields
-    return Result(
-        frame, source, time_s, width, height, latency_ms, detections,
-        Correction(IDENTITY, dict.fromkeys(record["enhanced"], 1.0)),
-        is_still=False, status=record["status"], capture_ns=record["capture_ns"],
-    )  # fmt: skip
+    correction = Correction(IDENTITY, dict.fromkeys(record["enhanced"], 1.0))
+    as_recorded = {key: record[key] for key in _PLAIN_FIELDS}
+    return Result(**as_recorded, detections=detections, correction=correction, is_still=False)

@@ -36,6 +36,7 @@ _SEGMENT_BYTES = 64 << 20
 _FRAME_SHARE = 0.8  # of the room at the start; the rest is kept for detections
 _MAX_QUEUED, _MAX_QUEUED_FRAMES = 2000, 4
 _RATE_SYNCS = 60
+_OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _JPEG = [cv2.IMWRITE_JPEG_QUALITY, 85]
 
 
@@ -148,7 +149,8 @@ class Recorder:
                 log.error("Cannot record in %s: %s. Detection goes on.", folder, error.strerror)
             self._closed_bytes, self._segment = self._written, None
             self._fault, self._failed_s = str(error.strerror), time.monotonic()
-            self._limit = self._limit or ("no_frames" if self._settings.frames_fps else "")
+            if error.errno in _OUT_OF_ROOM and self._settings.frames_fps:
+                self._limit = self._limit or "no_frames"  # what room comes free is for detections
 
     def _sync(self) -> None:
         if not self._segment:

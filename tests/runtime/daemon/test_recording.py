@@ -3,6 +3,7 @@
 import json
 import resource
 import time
+from dataclasses import replace
 
 import cv2
 import mcap.reader
@@ -11,7 +12,10 @@ import pytest
 from mcap_ros2.decoder import DecoderFactory
 from rosbags.highlevel import AnyReader
 
+from flying import found, pose, result
 from hazehawk.client import Client
+from hazehawk.daemon.config import Recording
+from hazehawk.daemon.recorder import Recorder, topic_of
 from hazehawk_bench.rig import PATIENCE_S, Served, camera_table, until
 from support import cli, records
 
@@ -40,8 +44,8 @@ def read(paths, suffix):
 
 
 def recorded_ids(folder):
-    found = (json.loads(text.data) for text in read(folder.rglob("*.mcap"), "/record"))
-    return [record["frame"] for record in found if record["frame"] >= 0]
+    kept = (json.loads(text.data) for text in read(folder.rglob("*.mcap"), "/record"))
+    return [record["frame"] for record in kept if record["frame"] >= 0]
 
 
 def test_ros_readers_get_every_detection_and_frame(tmp_path, image):
@@ -137,16 +141,32 @@ def test_a_full_disk_costs_one_log_line_and_recording_resumes(tmp_path, image):
 
 def test_a_folder_that_is_unusable_at_the_start_stops_only_the_recording(tmp_path, image):
     (tmp_path / "flights").touch()
-    with serve(tmp_path) as daemon:
+    with serve(tmp_path, "frames_fps = 240") as daemon:
         flying = fly(daemon, image, range(10_000), 0.1)
         assert next(flying)["detections"] and daemon.health()["recording"]["status"] == "failing"
         (tmp_path / "flights").unlink()
         until(lambda: next(flying) and daemon.health()["recording"]["bytes"])
+    assert list(read(tmp_path.rglob("*.mcap"), "/image/compressed"))
+
+
+def test_geojson_tracks_the_records_of_a_camera_that_did_not_track(tmp_path):
+    geo = {"fov_deg": 60, "pitch_deg": -90}
+    about = {"cameras": {"front": {"geo": geo}}, "vehicle": {}}
+    recorder = Recorder(Recording(folder=tmp_path), about, rehearse=False)
+    for step in range(6):
+        boxes = [[100 + step, 100, 110 + step, 125], [600, 300 - step, 640, 320 - step]]
+        seen = found(boxes, [0, 1])[: 1 if step == 3 else 2]
+        seen = replace(result(seen, 5 + step / 10), time_s=step / 10)
+        recorder.record_mavlink(pose(step / 10), seen.capture_ns)
+        recorder.record(seen, json.dumps(seen.record()).encode())
+    recorder.close(PATIENCE_S)
+    cli("run", tmp_path / "flight-0001", "--geojson", tmp_path / "a.geojson")
+    features = json.loads((tmp_path / "a.geojson").read_text())["features"]
+    tracks = {each["properties"]["label"]: each["properties"]["sightings"] for each in features}
+    assert tracks == {"pedestrian": 6, "car": 5} and all(each["geometry"] for each in features)
 
 
 @pytest.mark.parametrize("name", ["front", "a b", "é", "9", "_x"])
 def test_any_camera_name_makes_a_ros_topic(name):
-    from hazehawk.daemon.recorder import topic_of
-
     topic = topic_of(name)[1:]
     assert topic.isascii() and topic.isidentifier() and (topic == name) == (name == "front")
