@@ -41,8 +41,7 @@ class Client:
     def __init__(
         self, path: str | os.PathLike[str], camera: str, timeout_s: float = 5.0, slots: int = 3
     ) -> None:
-        if not 1 <= slots <= wire.MAX_SLOTS:
-            raise InputError(f"slots must be from 1 to {wire.MAX_SLOTS}, not {slots}")
+        check_range("slots", slots, 1, wire.MAX_SLOTS, whole=True)
         self.dropped = 0  # frames whose record never comes: a newer one overtook them
         self._timeout_s, self._next_id = timeout_s, 0
         self._blocks = [np.zeros(0, np.uint8)] * slots

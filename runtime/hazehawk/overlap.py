@@ -5,9 +5,14 @@ from __future__ import annotations
 import os
 import queue
 import threading
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, TypeVar
+
+from hazehawk.errors import InputError, attempt
+from hazehawk.frames import Frame, Result
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -53,6 +58,18 @@ def read_ahead(items: Iterable[T], depth: int) -> Generator[T, None, None]:
         room.release()
         if thread is not threading.current_thread():
             thread.join(_JOIN_S)
+
+
+def one_by_one(
+    process: Callable[[Frame], Result], frames: Iterable[Frame], *, ahead: bool
+) -> Generator[Result | InputError, None, None]:
+    """A cascade's `stream` in which at most the decoding runs `ahead`."""
+    loaded = (attempt(frame.loaded) for frame in frames)
+    if ahead:
+        loaded = read_ahead(loaded, 2)
+    with closing(loaded):
+        for frame in loaded:
+            yield attempt(partial(process, frame)) if isinstance(frame, Frame) else frame
 
 
 def usable_cores() -> int:

@@ -15,9 +15,9 @@ import cv2
 import numpy as np
 
 from hazehawk.boxes import Selection
-from hazehawk.errors import InputError, attempt
+from hazehawk.errors import InputError
 from hazehawk.frames import Frame, Result
-from hazehawk.overlap import read_ahead
+from hazehawk.overlap import one_by_one
 from hazehawk.picture import Floats, Picture, Pixels, Size
 from hazehawk.plan import Plan
 from hazehawk.seams import Views
@@ -96,18 +96,6 @@ class TiledCascade:
     def close(self) -> None:
         self._whole.close()
         self._parts.close()
-
-
-def one_by_one(
-    process: Callable[[Frame], Result], frames: Iterable[Frame], *, ahead: bool
-) -> Generator[Result | InputError, None, None]:
-    """A cascade's `stream` in which at most the decoding runs `ahead`."""
-    loaded = (attempt(frame.loaded) for frame in frames)
-    if ahead:
-        loaded = read_ahead(loaded, 2)
-    with closing(loaded):
-        for frame in loaded:
-            yield attempt(partial(process, frame)) if isinstance(frame, Frame) else frame
 
 
 def lay_out(frame_wh: Size, plan: Plan, shapes: Sequence[Size] = ()) -> list[Rectangle]:

@@ -16,7 +16,8 @@ from typing import Any
 from hazehawk.frames import Result
 from hazehawk.geo.telemetry import Telemetry
 from hazehawk.mavlink.ports import Port, open_port
-from hazehawk.mavlink.protocol import SET_MESSAGE_INTERVAL, SILENCE_S, Camera, Rates
+from hazehawk.mavlink.protocol import Camera
+from hazehawk.mavlink.rates import SET_MESSAGE_INTERVAL, Rates
 from hazehawk.mavlink.settings import MavlinkSettings
 from hazehawk.packets import Message, Splitter, dialect
 
@@ -28,6 +29,7 @@ SENDABLE = frozenset(
     " STORAGE_INFORMATION CAMERA_CAPTURE_STATUS CAMERA_TRACKING_IMAGE_STATUS"
     " CAMERA_TRACKING_GEO_STATUS".split()
 )
+SILENCE_S = 3.0
 MAX_READ_BYTES_S = 400_000  # above a 3 Mbaud line; a flood must not take detection's processor
 _TICK_S, _RETRY_S, _SYNC_EVERY_S, _CLOSE_S = 0.02, 1.0, 1.0, 0.4
 _RESULTS_KEPT = 64

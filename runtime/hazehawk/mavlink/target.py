@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hazehawk.frames import Result
+from hazehawk.geometry import areas, intersections, ious
 from hazehawk.packets import Message, dialect
 from hazehawk.tracking.tracker import LOST_S
 
@@ -81,14 +82,12 @@ class Target:
 
     def _fits(self, boxes: Any, aspect: float) -> Any:
         """How well each box answers the request; 0 for one that does not."""
-        low, high = boxes[:, :2], boxes[:, 2:]
         if self.mode == POINT:
+            low, high = boxes[:, :2], boxes[:, 2:]
             point, radius = np.array(self._asked[:2]), max(self._asked[2], _MIN_RADIUS)
             outside = np.hypot(*((point - point.clip(low, high)) * (1, aspect)).T)
             off_centre = np.hypot(*((point - (low + high) / 2) * (1, aspect)).T)
             return (outside <= radius) / (1 + 10 * outside + off_centre)
-        corners = np.sort(np.reshape(self._asked, (2, 2)), axis=0)
-        shared = (np.minimum(high, corners[1]) - np.maximum(low, corners[0])).clip(0).prod(axis=1)
-        areas = (high - low).prod(axis=1)
-        overlap = shared / (areas + (corners[1] - corners[0]).prod() - shared + 1e-12)
-        return overlap * ((overlap > _MIN_OVERLAP) | (shared > areas / 2))
+        drawn = np.sort(np.reshape(self._asked, (2, 2)), axis=0).reshape(1, 4)
+        overlap, shared = ious(drawn, boxes)[0], intersections(drawn, boxes)[0]
+        return overlap * ((overlap > _MIN_OVERLAP) | (shared > areas(boxes) / 2))

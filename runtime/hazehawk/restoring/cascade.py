@@ -15,10 +15,10 @@ from hazehawk.bundle import Stage, load_bundle
 from hazehawk.cpu import CpuCascade
 from hazehawk.errors import InputError
 from hazehawk.frames import Frame, Result
+from hazehawk.overlap import one_by_one
 from hazehawk.picture import Picture, Pixels
 from hazehawk.plan import Plan
 from hazehawk.restoring.stages import DECODERS, NotFiniteError, Restore
-from hazehawk.tiling import one_by_one
 from hazehawk.tone import IDENTITY, Correction, Smoother
 
 if TYPE_CHECKING:
