@@ -14,12 +14,12 @@ from hazehawk_train.gdeim import fdr
 from hazehawk_train.gdeim.config import STRIDES
 from hazehawk_train.gdeim.decoder import Queries
 from hazehawk_train.gdeim.denoising import noised
-from hazehawk_train.gdeim.distil import unexplained
 from hazehawk_train.gdeim.loss import Answers, set_losses
 from hazehawk_train.gdeim.matching import UNMATCHED, Truth, hungarian, union
 from hazehawk_train.gdeim.network import Gdeim
 from hazehawk_train.gdeim.objective import detection_losses
 from hazehawk_train.gdeim.presets import PRESETS
+from hazehawk_train.teacher import unexplained
 from support import iou
 
 SIDE = 128

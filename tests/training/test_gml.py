@@ -10,11 +10,12 @@ from hazehawk.boxes import Selection, decode_boxes
 from hazehawk_bench.papers import size
 from hazehawk_data.dataset import IGNORED
 from hazehawk_data.render import rendered_dataset
+from hazehawk_train.assignment import assign
 from hazehawk_train.checkpoint import load_checkpoint
 from hazehawk_train.crops import Crops
 from hazehawk_train.gml.geie import EdgePyramid, Sobel
 from hazehawk_train.gml.heads import BINS, STRIDES, Cells
-from hazehawk_train.gml.loss import assign, gml_loss
+from hazehawk_train.gml.loss import gml_loss
 from hazehawk_train.gml.mefe import pool_by_matrices
 from hazehawk_train.gml.network import GmlConfig, YoloGml
 from hazehawk_train.gml.presets import PRESETS
@@ -104,8 +105,8 @@ def test_every_object_however_small_gets_from_one_to_ten_cells():
     for _ in range(50):
         low = torch.rand(1, 1, 2) * 90
         truth = torch.cat([low, low + 36 ** torch.rand(1, 1, 2)], dim=2)
-        quality, _ = assign(cells, cells.boxes_xyxy(), truth, torch.tensor([[1]]))
-        assert 1 <= quality.count_nonzero() <= 10
+        predicted = cells.class_logits, cells.boxes_xyxy(), cells.centres_xy
+        assert 1 <= assign(*predicted, truth, torch.tensor([[1]])).quality.count_nonzero() <= 10
 
 
 def test_minimising_the_loss_gives_boxes_that_the_runtime_decodes_to_the_truth():

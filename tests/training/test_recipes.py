@@ -17,7 +17,6 @@ from torch import nn
 
 from hazehawk import InputError, Picture
 from hazehawk_data.dataset import IGNORED, Sample
-from hazehawk_data.render import rendered_dataset
 from hazehawk_train import augment
 from hazehawk_train.bank import Bank, TorchDice
 from hazehawk_train.checkpoint import load_checkpoint
@@ -29,19 +28,9 @@ from hazehawk_train.settings import with_settings
 from hazehawk_train.start import _first_weights, train_model
 from hazehawk_train.stepper import Stepper
 from hazehawk_train.task import Recipe
-from support import refused, write_visdrone
+from support import refused
 
 CPU = torch.device("cpu")
-
-
-@pytest.fixture(scope="module")
-def dataset():
-    return rendered_dataset(2, size_wh=(480, 270))
-
-
-@pytest.fixture(scope="module")
-def folder(dataset, tmp_path_factory):
-    return write_visdrone(tmp_path_factory.mktemp("set"), dataset)
 
 
 def test_settings_take_the_type_of_what_they_replace():

@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hazehawk import InputError, Picture
 from hazehawk.boxes import Selection, decode_grid
 from hazehawk_data.dataset import IGNORED, Sample
-from hazehawk_data.render import rendered_dataset
 from hazehawk_train import augment
 from hazehawk_train.bank import Bank, TorchDice
 from hazehawk_train.checkpoint import load_checkpoint
@@ -19,19 +18,9 @@ from hazehawk_train.loop import STATE_FILE, Budget, read_run
 from hazehawk_train.models import PRESETS
 from hazehawk_train.start import train_model
 from hazehawk_train.stepper import Stepper
-from support import COMMAND, cli, iou, refused, write_visdrone
+from support import COMMAND, cli, iou, refused
 
 CPU = torch.device("cpu")
-
-
-@pytest.fixture(scope="module")
-def dataset():
-    return rendered_dataset(4, size_wh=(480, 270))
-
-
-@pytest.fixture(scope="module")
-def folder(dataset, tmp_path_factory):
-    return write_visdrone(tmp_path_factory.mktemp("set"), dataset)
 
 
 def test_boxes_stay_on_their_objects_through_cropping(monkeypatch):
@@ -107,6 +96,7 @@ def test_steps_lower_the_loss_and_a_restored_stepper_takes_the_same_next_step(da
     assert losses[-1] < 0.8 * losses[0]
     second.restore(first.state())
     for stepper in (first, second):
+        torch.manual_seed(0)
         stepper.step(3e-3, 0.5)
     torch.testing.assert_close(first.state(), second.state())
 
@@ -120,7 +110,7 @@ def test_a_killed_run_resumes_and_a_finished_one_is_not_overwritten(folder, tmp_
     killed = read_run(tmp_path / "run")[0]
     assert (
         f"from step {killed.steps}:"
-        in cli(*words, "--resume", "--epochs", killed.samples / 16 + 2).stderr
+        in cli(*words, "--resume", "--epochs", killed.samples / 8 + 2).stderr
     )
     resumed = read_run(tmp_path / "run")[0]
     assert resumed.steps > killed.steps and resumed.history[0] == killed.history[0]
@@ -137,3 +127,15 @@ def test_fine_tuning_starts_from_the_shipped_weights_and_keeps_their_licence(fol
     assert "non-commercial" in tuned.licence and "MIT" in tuned.licence
     with pytest.raises(InputError, match="other data or of another model"):
         train_model("flight-dehaze", folder, tmp_path, resume=True)
+
+
+def test_resuming_takes_a_new_rate_and_never_starts_afresh_over_a_model(folder, tmp_path):
+    train_model("flight", folder, tmp_path, Budget(epochs=1), rate=1e-3)
+    for rate, expected in ((None, 1e-3), (2e-4, 2e-4)):
+        train_model("flight", folder, tmp_path, resume=True, rate=rate)
+        assert read_run(tmp_path)[0].rate == expected
+    (tmp_path / STATE_FILE).unlink()
+    weights = (tmp_path / "model.safetensors").read_bytes()
+    with pytest.raises(InputError, match="--init"):
+        train_model("flight", folder, tmp_path, Budget(epochs=1), resume=True)
+    assert (tmp_path / "model.safetensors").read_bytes() == weights

@@ -18,6 +18,7 @@ from hazehawk_train.models import PRESETS, preset
 from hazehawk_train.settings import restored
 
 VERSION = 1
+MODEL_FILE = "model.safetensors"  # in a training run's folder
 SHIPPED = Path(__file__).parent / "checkpoints"
 
 
@@ -45,7 +46,7 @@ def load_checkpoint(name_or_path: str) -> Checkpoint:
         SHIPPED / f"{name_or_path}.safetensors" if name_or_path in PRESETS else Path(name_or_path)
     )
     if path.is_dir():
-        path /= "model.safetensors"
+        path /= MODEL_FILE
     if not path.is_file() and name_or_path in PRESETS:
         raise InputError(
             f"{name_or_path} has no weights. Train it with:"
@@ -63,7 +64,7 @@ def load_checkpoint(name_or_path: str) -> Checkpoint:
         grey = bool(about.get("greyscale"))
         return Checkpoint(about["model"], model.eval(), about["origin"], about["licence"], grey)
     except (KeyError, TypeError, ValueError, RuntimeError):
-        raise InputError(f"{path} does not hold a model's weights; use model.safetensors") from None
+        raise InputError(f"{path} does not hold a model's weights; use {MODEL_FILE}") from None
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], about: dict[str, Any]) -> None:

@@ -70,6 +70,7 @@ def train(
         raise InputError("give --minutes or --epochs, not both")
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":
         log.setLevel(logging.WARNING)  # the leader speaks for all
+    from hazehawk_train.checkpoint import MODEL_FILE
     from hazehawk_train.loop import Budget
     from hazehawk_train.start import train_model
 
@@ -90,4 +91,4 @@ def train(
     )
     for name, value in figures.items():
         log.info("On the flights set aside, %s is %.3f.", name, value)
-    log.info("Wrote %s. Next: hazehawk export %s --out BUNDLE", out / "model.safetensors", out)
+    log.info("Wrote %s. Next: hazehawk export %s --out BUNDLE", out / MODEL_FILE, out)

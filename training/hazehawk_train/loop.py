@@ -16,7 +16,7 @@ from hazehawk.errors import HazehawkError, InputError
 from hazehawk.files import write_atomic
 from hazehawk.progress import progress_bar
 from hazehawk.stopping import deferred_interrupt
-from hazehawk_train.checkpoint import Checkpoint, read_tensors, write_tensors
+from hazehawk_train.checkpoint import MODEL_FILE, Checkpoint, read_tensors, write_tensors
 from hazehawk_train.curves import plot_curves
 from hazehawk_train.stepper import Stepper
 from hazehawk_train.task import DEFAULT_RECIPE, Task
@@ -76,7 +76,7 @@ def train(start: Checkpoint, task: Task, stepper: Stepper, run: Run, out: Path) 
 
     def save() -> None:
         origin = f"{start.origin}; {run.samples} samples in {run.seconds / 60:.1f} minutes"
-        replace(start, model=stepper.average, origin=origin).save(out / "model.safetensors")
+        replace(start, model=stepper.average, origin=origin).save(out / MODEL_FILE)
         write_tensors(out / STATE_FILE, stepper.state(), {"run": asdict(run)})
 
     torch.manual_seed(run.seed + run.steps + team.rank * _SEEDS_PER_RANK)

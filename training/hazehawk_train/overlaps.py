@@ -36,6 +36,21 @@ def ciou(boxes: Tensor, truth: Tensor) -> Tensor:
     return plain - distance - weight * shape
 
 
+def inside(points_xy: Tensor, boxes: Tensor) -> Tensor:
+    """(..., batch, boxes, points), from (batch, boxes, 4) and points that may lack a batch."""
+    x, y = points_xy.movedim(-1, 0).contiguous()[..., None, :]
+    x1, y1, x2, y2 = boxes[:, :, None].unbind(3)
+    within: Tensor = (x > x1) & (x < x2) & (y > y1) & (y < y2)
+    return within
+
+
+def inside_any(points_xy: Tensor, regions: Tensor) -> Tensor:
+    """(..., batch, points). Most rows of `regions` are empty, and those are not tested."""
+    used = (regions[..., 2:] > regions[..., :2]).all(dim=2)
+    rows = used.byte().topk(int(used.sum(dim=1).max()), dim=1).indices
+    return inside(points_xy, regions.take_along_dim(rows[..., None], 1)).any(dim=-2)
+
+
 class _Edges(NamedTuple):
     x1: Tensor
     y1: Tensor

@@ -17,7 +17,7 @@ from hazehawk.errors import InputError
 from hazehawk.files import require_unused
 from hazehawk_data.dataset import Dataset
 from hazehawk_data.readers import open_dataset
-from hazehawk_train.checkpoint import Checkpoint, load_checkpoint
+from hazehawk_train.checkpoint import MODEL_FILE, Checkpoint, load_checkpoint
 from hazehawk_train.loop import STATE_FILE, Budget, Run, read_run, train
 from hazehawk_train.models import preset
 from hazehawk_train.new_classes import inherit_head
@@ -66,10 +66,16 @@ def train_model(
             if resume and (out / STATE_FILE).exists():
                 run, saved = read_run(out)
                 start = _resumed(out, run, name, digest, recipe, settings)
+                run.rate = rate or run.rate
             else:
                 if not resume:
                     require_unused(
                         out, "add --resume to go on with that run, or choose another --out"
+                    )
+                elif (out / MODEL_FILE).exists():
+                    raise InputError(
+                        f"{out} holds a model but no {STATE_FILE} to resume from; give it to"
+                        " --init, with another --out"
                     )
                 torch.manual_seed(seed)
                 start = _first_weights(name, training, init, licence, settings)

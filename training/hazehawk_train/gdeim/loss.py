@@ -17,7 +17,7 @@ from hazehawk_train.gdeim.matching import (
     l1_distance,
     union,
 )
-from hazehawk_train.overlaps import iou, iou_and_giou
+from hazehawk_train.overlaps import inside_any, iou, iou_and_giou
 
 _GAMMA = 1.5
 _FGL_WEIGHT, _DDF_WEIGHT = 0.15, 1.5
@@ -60,7 +60,7 @@ def _mal(answers: Answers, matches: Tensor, truth: Truth) -> Tensor:
     hit = output, image, query, truth.class_ids[image, rows]
     target = torch.zeros_like(logits)
     target[hit] = iou(boxes[output, image, query], truth.boxes_xyxy[image, rows]) ** _GAMMA
-    counted = ~truth.ignores((boxes[..., :2] + boxes[..., 2:]) / 2)
+    counted = ~inside_any((boxes[..., :2] + boxes[..., 2:]) / 2, truth.ignored_xyxy)
     weight = logits.detach().sigmoid() ** _GAMMA * counted[..., None]
     weight[hit] = 1
     return F.binary_cross_entropy_with_logits(logits, target, weight, reduction="sum")

@@ -37,14 +37,6 @@ class Truth(NamedTuple):
         side = max(crops.images.shape[2:])
         return cls(boxes, crops.class_ids.gather(1, rows), counts, crops.ignored_xyxy, side)
 
-    def ignores(self, points_xy: Tensor) -> Tensor:
-        """(..., batch, points): which of the points lie in a region that is to be ignored."""
-        used = (self.ignored_xyxy[..., 2:] > self.ignored_xyxy[..., :2]).all(dim=2)
-        rows = used.byte().topk(int(used.sum(dim=1).max()), dim=1).indices
-        x1, y1, x2, y2 = self.ignored_xyxy.take_along_dim(rows[..., None], 1)[:, None].unbind(3)
-        x, y = points_xy.chunk(2, dim=-1)
-        return ((x > x1) & (x < x2) & (y > y1) & (y < y2)).any(dim=-1)
-
 
 def l1_distance(boxes_xyxy: Tensor, truth_xyxy: Tensor, side_px: int) -> Tensor:
     """Over centre and size, in sides of the input."""

@@ -7,16 +7,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from hazehawk_data import visdrone
 from hazehawk_data.dataset import Dataset
 from hazehawk_train.crops import Crops
 from hazehawk_train.detect_task import CropTask
-from hazehawk_train.gdeim.distil import TEACHER, Teacher
+from hazehawk_train.flight import Detector
+from hazehawk_train.gdeim.distil import distillation_loss
 from hazehawk_train.gdeim.matching import Truth
 from hazehawk_train.gdeim.network import Gdeim
 from hazehawk_train.gdeim.objective import detection_losses
 from hazehawk_train.mosaic import SCALE, Mixing, MosaicSampler
 from hazehawk_train.task import Recipe, mixed_precision
+from hazehawk_train.teacher import TEACHER, teacher_for
 
 _TEACHER_WEIGHT = 12.0
 _FRAME_PX = 640
@@ -25,7 +26,7 @@ _FRAME_PX = 640
 class GdeimTask(CropTask):
     """The network runs in mixed precision up to the decoder, whose boxes need FP32."""
 
-    teacher: Teacher | None = None
+    teacher: Detector | None = None
     queries: int | None = None  # if not the model's own number
     denoise = True
 
@@ -37,7 +38,8 @@ class GdeimTask(CropTask):
         queries, denoising = self.queries or model.config.queries, model.config.denoising
         losses = detection_losses(model, maps, Truth.of(batch), queries, denoising * self.denoise)
         if self.teacher:
-            losses["teacher"] = _TEACHER_WEIGHT * self.teacher.loss(batch.images, stages, maps)
+            missed = distillation_loss(self.teacher, batch.images, stages, maps)
+            losses["teacher"] = _TEACHER_WEIGHT * missed
         return losses
 
 
@@ -52,9 +54,8 @@ def small_crops(
         task = GdeimTask(train, aside, device, 8, 192, (540.0, 950.0), weather=False)
         task.queries, task.denoise = 64, False
     task.recipe = replace(task.recipe, rate=4e-3, replayable=False)
-    # The teacher's terms would pass to weights that otherwise owe nothing to VisDrone.
-    if taught and train.classes == visdrone.CLASSES:
-        task.teacher, task.recipe = Teacher(device), replace(task.recipe, teacher=TEACHER)
+    if taught and (teacher := teacher_for(train, device)):
+        task.teacher, task.recipe = teacher, replace(task.recipe, teacher=TEACHER)
     return task
 
 

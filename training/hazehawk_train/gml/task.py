@@ -8,17 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
-from hazehawk_data import visdrone
 from hazehawk_data.dataset import IGNORED, Dataset
 from hazehawk_train.crops import FRAME_SIDE_PX, Crops
 from hazehawk_train.detect_task import CropTask
-from hazehawk_train.gdeim.distil import TEACHER
 from hazehawk_train.gml.heads import Cells
 from hazehawk_train.gml.loss import gml_loss
 from hazehawk_train.gml.network import YoloGml
-from hazehawk_train.gml.quickstart import Mentor, start_shallow
+from hazehawk_train.gml.quickstart import imitation_loss, lend_layers, start_shallow
 from hazehawk_train.mosaic import SCALE, Mixing, MosaicSampler
 from hazehawk_train.task import Recipe, mixed_precision
+from hazehawk_train.teacher import TEACHER, teacher_for
 
 _CPU_FRAME_SIDE_PX = (560.0, 900.0)
 _SETTLING_BATCHES = 50
@@ -44,10 +43,8 @@ class QuickTask(CropTask):
         super().__init__(train, aside, device, batch, side, scales, on_gpu, max_objects=side // 2)
         blend = 1e-3 if on_gpu else 5e-3
         self.recipe = replace(self.recipe, rate=5e-3, blend=blend, replayable=False)
-        self._teacher, self._started = None, False
-        # The teacher's terms would pass to weights that otherwise owe nothing to VisDrone.
-        if taught and train.classes == visdrone.CLASSES:
-            self._teacher = Mentor(device)
+        self._teacher, self._started = teacher_for(train, device) if taught else None, False
+        if self._teacher:
             self.recipe = replace(self.recipe, teacher=TEACHER)
 
     def losses(self, model: nn.Module, batch: Crops) -> dict[str, Tensor]:
@@ -62,7 +59,8 @@ class QuickTask(CropTask):
         losses = gml_loss(Cells.of(singly), batch)
         losses["class"] = _CLASS_BOOST * losses["class"]
         if self._teacher:
-            losses["teacher"] = _TEACHER_WEIGHT * self._teacher.loss(images, backbone, neck)
+            missed = imitation_loss(self._teacher, images, backbone, neck)
+            losses["teacher"] = _TEACHER_WEIGHT * missed
         return losses
 
     def finish(self, model: nn.Module) -> dict[str, float]:
@@ -76,7 +74,7 @@ class QuickTask(CropTask):
         if not model.get_buffer("stem.0.1.running_mean").any():
             start_shallow(model)
             if self._teacher:
-                self._teacher.lend_layers(model)
+                lend_layers(self._teacher, model)
 
 
 class PaperTask(CropTask):
