@@ -17,9 +17,7 @@ from hazehawk.images import read_image
 from hazehawk.picture import Floats, Picture
 
 IGNORED = -1  # the class of a region whose content counts neither for nor against a detector
-OTHER = (
-    -2
-)  # in `ignored_as`: an object of no listed class, which VisDrone's toolkit does not excuse
+OTHER = -2  # in `ignored_as`: an object of no listed class; VisDrone's toolkit excuses none
 _RUNS = 15  # `hold_out` takes every fifth
 
 
@@ -77,7 +75,11 @@ class Dataset:
         ordered = sorted(
             set(keys), key=lambda key: (re.sub(r"\d+", lambda n: n[0].zfill(20), key), key)
         )
-        held = {key for at, key in enumerate(ordered) if at * _RUNS // len(ordered) % 5 == 2}
+        count = len(ordered)
+        runs = [key for at, key in enumerate(ordered) if at * _RUNS // count % 5 == 2]
+        if count < _RUNS:  # some runs are then empty, and the rest may hold nothing or half
+            runs = (runs or ordered[(count + 1) // 2 :])[: -(-count // 5)]
+        held = set(runs)
         pairs = list(zip(keys, self.samples, strict=True))
         return (
             Dataset(self.classes, tuple(s for key, s in pairs if key not in held), "train"),

@@ -20,6 +20,7 @@ from hazehawk_data.smog import smog
 Array = Any  # a NumPy array or a torch tensor
 Range = tuple[float, float]
 Condition = Literal["haze", "dark", "both", "smog"]
+LEARNT: tuple[Condition, ...] = ("haze", "dark", "both")  # smog is kept for evaluation
 
 GAMMA = 2.2
 _FIELD_KNOTS = 16

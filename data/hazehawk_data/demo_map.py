@@ -13,8 +13,9 @@ from hazehawk import Result
 from hazehawk.draw import caption, class_colour
 from hazehawk.files import write_atomic
 from hazehawk.geo import GeoSettings, earth
+from hazehawk.geometry import ious
 from hazehawk.packets import dialect
-from hazehawk.picture import Pixels
+from hazehawk.picture import Floats, Pixels
 from hazehawk_data.dataset import IGNORED, Sample
 from hazehawk_data.render import TURN_RATE, VELOCITY_M_S, Flight, Points
 
@@ -69,10 +70,8 @@ class Map:
         found = result.detections[~np.isnan(positions["lat"])]
         assert found.positions is not None and found.track_ids is not None
         normals = [earth.normal_at(lat, lon) for lat, lon in found.positions[["lat", "lon"]]]
-        found_m = earth.steps_to(_ORIGIN, np.reshape(normals, (-1, 3)), _GROUND_M)[:, ::-1] * (
-            1,
-            -1,
-        )
+        north_east_m = earth.steps_to(_ORIGIN, np.reshape(normals, (-1, 3)), _GROUND_M)
+        found_m = north_east_m[:, ::-1] * (1, -1)
         self._score(found.boxes_xyxy, found_m, truth, places_m)
         dots = []
         for number, class_id, at_m in zip(
@@ -99,15 +98,10 @@ class Map:
             "position_error_m": errors,
         }
 
-    def _score(self, boxes_xyxy: Any, found_m: Points, truth: Sample, places_m: Points) -> None:
+    def _score(self, boxes_xyxy: Floats, found_m: Points, truth: Sample, places_m: Points) -> None:
         """Boxes are matched to objects in the picture, whatever their positions say."""
-        a, b = boxes_xyxy[:, None], truth.boxes_xyxy[None]
-        low, high = np.maximum(a[..., :2], b[..., :2]), np.minimum(a[..., 2:], b[..., 2:])
-        shared = (high - low).clip(0).prod(axis=2)
-        areas = sum((x[..., 2:] - x[..., :2]).prod(axis=2) for x in (a, b))
-        rows, objects = np.nonzero(
-            (shared >= 0.5 * (areas - shared)) & (truth.class_ids != IGNORED)
-        )
+        overlap = ious(boxes_xyxy, truth.boxes_xyxy)
+        rows, objects = np.nonzero((overlap >= 0.5) & (truth.class_ids != IGNORED))
         self._errors_m += np.hypot(*(found_m[rows] - places_m[objects]).T).tolist()
 
     def _decorate(self, image: Pixels, time_s: float) -> None:

@@ -6,7 +6,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -23,6 +23,7 @@ from hazehawk_data.dataset import IGNORED, Dataset, Sample, class_key
 T = TypeVar("T")
 MAX_LABEL_BYTES = 2**30
 _REGIONS = {"dontcare", "donotcare", "ignore", "ignored", "ignoredregion", "ignoredregions"}
+_SET, _UNSET = ("1", "1.0", "true", "yes"), ("0", "0.0", "false", "no", "", "none", "unspecified")
 # By EXIF orientation: whether the stored x and y run backwards once they have swapped.
 _MIRRORED_XY = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
 
@@ -74,6 +75,13 @@ def files_in(
         elif deep and not folder.resolve().is_relative_to(Path(entry).resolve()):
             found += files_in(Path(entry), wanted, deep)
     return found
+
+
+def require_files(labels: Mapping[Path, Path]) -> None:
+    """Each image's label file, in a format that gives a missing one no meaning."""
+    for image, path in labels.items():
+        if not path.exists():
+            raise InputError(f"{image} has no {path}; an image of nothing needs an empty file")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -162,21 +170,9 @@ def numbers(values: Any, what: str, counts: Iterable[int] | None = None) -> tupl
 
 def is_set(flag: Any, what: str) -> bool:
     word = str(flag).strip().lower()
-    if word not in (
-        "1",
-        "1.0",
-        "true",
-        "yes",
-        "0",
-        "0.0",
-        "false",
-        "no",
-        "",
-        "none",
-        "unspecified",
-    ):
+    if word not in _SET + _UNSET:
         raise ValueError(f"{what} must be 0 or 1, not {flag!r:.40}")
-    return word in ("1", "1.0", "true", "yes")
+    return word in _SET
 
 
 def from_corner(x: float, y: float, width: float, height: float) -> tuple[float, ...]:

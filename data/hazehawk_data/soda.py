@@ -6,9 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hazehawk.errors import InputError
 from hazehawk_data.dataset import Dataset
-from hazehawk_data.labels import Box, JsonFile, Labelled, assemble, enclosing, numbers, read_text
+from hazehawk_data.labels import (
+    Box,
+    JsonFile,
+    Labelled,
+    assemble,
+    enclosing,
+    numbers,
+    read_text,
+    require_files,
+)
 
 NAMES = (
     "airplane", "helicopter", "small-vehicle", "large-vehicle", "ship",
@@ -18,10 +26,9 @@ NAMES = (
 
 def read_soda(labels: Mapping[Path, Path]) -> Dataset:
     """From each image's label file."""
+    require_files(labels)
     items = []
     for image, path in labels.items():
-        if not path.exists():
-            raise InputError(f"{image} has no {path}; an image of nothing needs an empty file")
         boxes = JsonFile(path).parse("annotations", _box) if read_text(path).strip() else []
         items.append(Labelled(image, [box for box in boxes if box]))
     return assemble(NAMES, items)

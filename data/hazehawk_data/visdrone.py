@@ -6,9 +6,16 @@ import csv
 from collections.abc import Mapping
 from pathlib import Path
 
-from hazehawk.errors import InputError
 from hazehawk_data.dataset import IGNORED, OTHER, Dataset
-from hazehawk_data.labels import Box, Labelled, assemble, from_corner, numbers, parse_lines
+from hazehawk_data.labels import (
+    Box,
+    Labelled,
+    assemble,
+    from_corner,
+    numbers,
+    parse_lines,
+    require_files,
+)
 
 CLASSES = (
     "pedestrian", "people", "bicycle", "car", "van",
@@ -19,9 +26,7 @@ _LABELS = (IGNORED, *range(len(CLASSES)), OTHER)  # by category
 
 def read_visdrone(labels: Mapping[Path, Path]) -> Dataset:
     """From each image's label file."""
-    for image, path in labels.items():
-        if not path.exists():
-            raise InputError(f"{image} has no {path}; an image of nothing needs an empty file")
+    require_files(labels)
     return assemble(CLASSES, (Labelled(i, parse_lines(path, _box)) for i, path in labels.items()))
 
 

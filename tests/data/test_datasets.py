@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -86,3 +88,11 @@ def test_shards_keep_every_image_and_label_within_their_limit(tmp_path, rendered
 def test_a_limit_that_cannot_be_met_is_refused(tmp_path, rendered):
     source = write_visdrone(tmp_path / "set", rendered)
     assert "do not fit" in refused("pack", source, "--out", tmp_path / "shards", "--max-mib", 0.01)
+
+
+def test_about_a_fifth_is_held_out_however_few_the_images(rendered):
+    for count in range(2, 40):
+        samples = tuple(replace(rendered.samples[0], name=str(n)) for n in range(count))
+        train, val = replace(rendered, samples=samples).hold_out()
+        assert len(train.samples) + len(val.samples) == count
+        assert val.samples and abs(len(val.samples) - count / 5) < (1 if count < 15 else 3)
