@@ -119,7 +119,9 @@ def test_a_yolo_gives_its_own_boxes_dense_and_sparse(tmp_path, image, caplog, ho
     assert not caplog.records
     input_wh = (320, 192) if how.get("dynamic") else (320, 320)
     expected = yolo_predict(path, image, input_wh, how.get("batch", 1), "channels" in how)
-    graphs = load_bundle(tmp_path / "bundle")["detect"].graphs
+    stages = load_bundle(tmp_path / "bundle")
+    assert len(stages) == (1 if "channels" in how else 3)  # no enhancers for a thermal camera
+    graphs = stages["detect"].graphs
     assert ("fp32-sparse" in graphs) == (how.get("end") != "agnostic")
     for conf, backend in ((0.01, "auto"), (expected[1][9] - 0.01, "auto"), (0.3, "onnxruntime")):
         found = Pipeline(tmp_path / "bundle", conf=float(conf), backend=backend, **EXACT).detect(
@@ -339,6 +341,7 @@ def test_bad_files_and_options_name_their_cause(tmp_path):
     [
         ("a.txt", "\ufeffvélo\r\n traffic light \r\n\r\n"),
         ("a.json", '["vélo", "traffic light"]'),
+        ("data.yaml", "train: images\nnames:\n  1: traffic light\n  0: vélo\n"),
         ("config.json", '{"id2label": {"1": "traffic light", "0": "vélo"}}'),
     ],
 )

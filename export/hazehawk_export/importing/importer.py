@@ -48,7 +48,10 @@ def import_onnx(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
 ) -> None:
-    """A bundle of this detector and `flight`'s enhancers. The keywords are `export`'s options."""
+    """A bundle of this detector and, unless it is greyscale, `flight`'s enhancers.
+
+    The keywords are `export`'s options.
+    """
     check_paths(out, calibration)
     source = read_source(path)
     trial_wh, outputs = _first_run(source)
@@ -90,7 +93,8 @@ def import_onnx(
     stage = Stage(
         "detect", contract, f"imported from {path.name}: {found.name}", licence, found.classes
     )
-    assemble([(stage, model.SerializeToString())], out, calibration, _sparse(model, trial_wh))
+    graphs = [(stage, model.SerializeToString())]
+    assemble(graphs, out, calibration, _sparse(model, trial_wh), fill=not source.is_grey)
 
 
 def _first_run(source: Source) -> tuple[Size, Outputs]:

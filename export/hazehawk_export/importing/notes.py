@@ -14,6 +14,7 @@ import numpy as np
 
 from hazehawk.errors import InputError
 from hazehawk.picture import Size
+from hazehawk_data.yolo import YAML_SUFFIXES, Config
 
 log = logging.getLogger("hazehawk")
 
@@ -54,11 +55,11 @@ def beside(model: Path, name: str) -> dict[str, Any]:
 
 
 def given_names(text: str) -> tuple[str, ...]:
-    """From `A,B`, or from a file: JSON, or a name on each line."""
+    """From `A,B`, or from a file: YOLO's `data.yaml`, JSON, or a name on each line."""
     path = Path(text)
-    if path.suffix.lower() in (".txt", ".names", ".json", ".yaml", ".yml") or os.path.isfile(text):
-        if path.suffix.lower() in (".yaml", ".yml"):
-            raise InputError(f"{path} is YAML; give the names as A,B or in a file, one on a line")
+    if path.suffix.lower() in YAML_SUFFIXES:
+        return names_in(Config(path).names(), str(path))
+    if path.suffix.lower() in (".txt", ".names", ".json") or os.path.isfile(text):
         try:
             content = path.read_text("utf-8-sig")
             table = json.loads(content) if path.suffix.lower() == ".json" else None

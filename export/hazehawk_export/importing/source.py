@@ -53,6 +53,10 @@ class Source:
     def batch(self) -> int:
         return dimensions(self.image)[0] or 1
 
+    @property
+    def is_grey(self) -> bool:
+        return dimensions(self.image)[1] == 1
+
     def unknown(self, why: str) -> InputError:
         return InputError(f"{self.path} cannot be imported: {why}. {self.listing}")
 

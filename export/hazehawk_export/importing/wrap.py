@@ -80,7 +80,7 @@ def _feed(
 ) -> None:
     """Make each of the source's inputs from the image."""
     mean, std = np.array(family.preprocessing.mean), np.array(family.preprocessing.std)
-    is_grey = dimensions(source.image)[1] == 1
+    is_grey = source.is_grey
     colours = np.array([_LUMA_BGR]) / std[0] if is_grey else np.eye(3)[::-1] / std[:, None]
     planes = graph("Transpose", INPUT, perm=[0, 3, 1, 2])
     if mean.any():
