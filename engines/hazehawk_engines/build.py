@@ -61,8 +61,7 @@ def build_engines(
     where, runs_here = _platform(target)
     stages = plan.stages
     if calibration:
-        dense = replace(plan.detector, graphs={"fp32": plan.detector.graphs["fp32"]})
-        ranges = calibrate(replace(plan, detector=dense), calibration)
+        ranges = calibrate(plan, calibration)
         stages = tuple(replace(stage, ranges=ranges[stage.name]) for stage in stages)
     inputs = sorted({plan.input_wh(plan.content_wh(frame)) for frame in frames_wh})
     wanted = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,14 +21,13 @@ from hazehawk.plan import Plan
 from hazehawk.progress import track
 from hazehawk.restoring.cascade import maps_of
 from hazehawk.sources import Files
-from hazehawk_data.degrade import Condition, degrade
+from hazehawk_data.degrade import LEARNT, degrade
 from hazehawk_data.readers import needs_reading, open_dataset
 from hazehawk_engines.half import load_graph
 from hazehawk_engines.quantise import Ranges, activations
 
 MAX_FILES = 128
 _VIDEO_STEP, _VIDEO_FRAMES = 30, 32
-_CONDITIONS: tuple[Condition, ...] = ("haze", "dark", "both")
 _HEADROOM = 1.2  # the rare large activations are the objects, and must not clip
 _TAIL = 2e-6  # the share of an image's activations that may be clipped
 
@@ -69,23 +69,26 @@ def calibrate(plan: Plan, source: Path) -> dict[StageName, Ranges]:
 
     An `image` stage is never quantised and gets none; its guide stands in for it.
     """
-    stages, plan = plan.stages, replace(plan, enhancers=tuple(map(maps_of, plan.enhancers)))
-    recorders = {
-        stage.graphs["fp32"].read(): _Recorder(stage.graphs["fp32"].read()) for stage in plan.stages
-    }
+    dense = replace(plan.detector, graphs={"fp32": plan.detector.graphs["fp32"]})
+    recorded = replace(plan, detector=dense, enhancers=tuple(map(maps_of, plan.enhancers)))
+    recorders: dict[str, _Recorder] = {}  # by their graphs' checksums
 
     def open_runner(graph: bytes, size_wh: Size, threads: int) -> _Recorder:
-        return recorders[graph]
+        checksum = hashlib.sha256(graph).hexdigest()
+        if checksum not in recorders:
+            recorders[checksum] = _Recorder(graph)
+        return recorders[checksum]
 
-    cascade = CpuCascade(plan, open_runner, "fp32")
+    cascade = CpuCascade(recorded, open_runner, "fp32")
     pictures = sample_pictures(source, 2 * plan.size)
     for index, picture in enumerate(track(pictures, "Calibrating", None)):
         cascade.process(Frame(picture))
         clear = picture.bgr(fit(picture.size_wh, min(max(picture.size_wh), 2 * plan.size)))
-        degraded = degrade(clear, _CONDITIONS[index % len(_CONDITIONS)], seed=index)
+        degraded = degrade(clear, LEARNT[index % len(LEARNT)], seed=index)
         cascade.process(Frame(Picture.from_array(degraded)))
     return {
-        s.name: {} if s.is_image else recorders[s.graphs["fp32"].read()].ranges() for s in stages
+        stage.name: {} if stage.is_image else recorders[stage.graphs["fp32"].sha256].ranges()
+        for stage in plan.stages
     }
 
 

@@ -12,7 +12,7 @@ from hazehawk import Detections, Options, Picture, Pipeline, Result
 from hazehawk.picture import MAX_SIDE, Size, fit
 from hazehawk.plan import Plan
 from hazehawk_data.dataset import Sample
-from hazehawk_data.degrade import degrade
+from hazehawk_data.degrade import LEARNT, degrade
 from hazehawk_data.matching import hits
 from hazehawk_data.render import Flight
 from hazehawk_engines.calibrate import sample_pictures
@@ -85,9 +85,9 @@ def verify(options: Options, frames_wh: Sequence[Size], reference: Path | None =
 def reference_pictures(frames_wh: Sequence[Size]) -> Iterator[Picture]:
     for seed, frame_wh in enumerate(frames_wh):
         flight = Flight(seed, fit(frame_wh, 1280))
-        for index, condition in enumerate((None, "haze", "dark", "both") * 2):
+        for index, condition in enumerate([None, *LEARNT] * 2):
             image = flight.frame(5.0 * index).read().bgr()
-            yield Picture.from_array(degrade(image, condition, index) if condition else image)  # type: ignore[arg-type]
+            yield Picture.from_array(degrade(image, condition, index) if condition else image)
 
 
 def _unconfirmed(claims: Detections, other: Detections) -> int:

@@ -12,12 +12,12 @@ from onnx import TensorProto, helper, numpy_helper
 
 from hazehawk import Options, Pipeline
 from hazehawk.backends.onnxruntime import OnnxRuntimeRunner
-from hazehawk.backends.tensorrt import platform
 from hazehawk.bundle import load_bundle
 from hazehawk_bench import papers
 from hazehawk_bench.suite import Suite
 from hazehawk_data.render import rendered_dataset
-from hazehawk_engines.build import build_engines, gpu_graph
+from hazehawk_engines import build
+from hazehawk_engines.build import gpu_graph
 from hazehawk_engines.builder import compile_graph, with_input_size
 from hazehawk_engines.half import load_graph, to_half
 from hazehawk_engines.quantise import activations, quantise_for_cpu, quantise_for_gpu
@@ -95,13 +95,22 @@ def share_kept(expected, rows, min_iou, max_logits):
 @pytest.mark.parametrize("name", TRAINED + UNTRAINED)
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_an_engine_compiles_with_the_convolutions_in_its_precision(
-    bundle, tmp_path, name, precision
+    bundle, monkeypatch, name, precision
 ):
     pytest.importorskip("tensorrt_rtx")
-    model = with_input_size(gpu_graph(load_bundle(bundle(name))["detect"], precision), (640, 384))
-    log = compile_graph(
-        model.SerializeToString(), platform("tensorrt-rtx", 89, ""), tmp_path / "cache"
-    ).log
+    builds = []
+
+    def watched(graph, *how):
+        builds.append((onnx.load_from_string(graph), compile_graph(graph, *how)))
+        return builds[-1][1]
+
+    monkeypatch.setattr(build, "compile_graph", watched)
+    monkeypatch.setattr(build, "find_gpu", lambda: None)  # random weights would fail to verify
+    options = Options(bundle(name), size=640, precision=precision, enhance="off")
+    (plan,) = build.build_engines(options, "rtx4090", [(1280, 720)])
+    ((model, compiled),) = builds
+    assert plan.name.startswith(f"detect-{precision}-640x384-") and plan.stat().st_size
+    log = compiled.log
     types = re.findall(r"LayerType: correlation.*?Constants: .*?Datatype: (\w+)", "\n".join(log))
     assert "Half" in types
     assert (types.count("Int8") > len(types) / 2) if precision == "int8" else "Int8" not in types
@@ -125,13 +134,10 @@ def test_onnx_equals_pytorch_and_lower_precisions_keep_its_boxes(bundle, name):
         assert share_kept(expected, run(int8, image), 0.7, 1.0) >= 0.8
 
 
-def test_a_bundle_runs_and_builds_like_flights(bundle, scene):
-    pytest.importorskip("tensorrt_rtx")
+def test_a_bundle_runs_like_flights(bundle, scene):
     with Pipeline(bundle("yolo-gml-n"), conf=0.3) as pipeline:
         found = pipeline.detect(scene.read())
     assert (iou(found.boxes_xyxy, scene.boxes_xyxy).max(axis=1) > 0.5).sum() >= 3
-    plans = build_engines(Options(bundle("yolo-gml-n"), precision="fp16"), "rtx4090", [(1280, 720)])
-    assert len(plans) == 3 and all(plan.stat().st_size for plan in plans)
 
 
 def test_a_model_without_weights_is_timed_as_untrained_and_says_how_to_train_it(
