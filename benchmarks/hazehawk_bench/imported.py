@@ -7,8 +7,6 @@ python -m hazehawk_bench.imported detr IMAGES --peer-python PYTHON
 from __future__ import annotations
 
 import json
-import os
-import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,16 +15,16 @@ from typing import Any, TypeVar
 import click
 import numpy as np
 
-from hazehawk import Detections, Pipeline
+from hazehawk import Detections, Pipeline, SetupError
 from hazehawk.commands import PATH
 from hazehawk.files import write_atomic
 from hazehawk.images import read_image
 from hazehawk.progress import track
 from hazehawk.sources import Files
 from hazehawk_bench import machine
-from hazehawk_data.evaluate import AP_CONF, in_classes
+from hazehawk_bench.peers import ap50_on, detections_in, run_peer
+from hazehawk_data.evaluate import AP_CONF
 from hazehawk_data.readers import open_dataset
-from hazehawk_data.scoring import score_detections
 from hazehawk_export.importing.importer import import_onnx
 
 F = TypeVar("F", bound=Callable[..., None])
@@ -67,11 +65,7 @@ def yolo(
             found[precision] = _ours(
                 bundle, images, precision=precision, conf=AP_CONF, max_det=_MAX_DET
             )
-    ap50 = {}
-    for name, results in found.items():
-        pairs = zip(results, dataset.samples, strict=True)
-        outcomes = [in_classes(*pair, dataset.classes, dataset.classes) for pair in pairs]
-        ap50[name] = score_detections(outcomes, dataset.classes, _SURE, _MAX_DET)["ap50"]
+    ap50: dict[str, Any] = {name: ap50_on(dataset, each, _MAX_DET) for name, each in found.items()}
     report = {"model": weights.name, "data": "/".join(data.absolute().parts[-2:]), "peer": version}
     figures = {"ap50": ap50} | _gaps(found["fp32"], theirs)
     _finish(report | figures, abs(ap50["fp32"] - ap50["ultralytics"]) <= _AP50_LIMIT, out)
@@ -101,19 +95,12 @@ def _peer(
     """The other library's boxes and version. It leaves model.onnx in the folder."""
     job = job | {"images": [str(path.absolute()) for path in images]}
     (folder / "job.json").write_text(json.dumps(job))
-    quiet = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "ORT_DISABLE_TELEMETRY": "1"}
-    environment = os.environ | quiet | {"YOLO_CONFIG_DIR": str(folder)}
-    done = subprocess.run(
-        [python, _SCRIPT, folder], env=environment, capture_output=True, text=True
-    )
-    if done.returncode:
-        raise click.ClickException(f"{python} failed: {done.stderr.strip().splitlines()[-1:]}")
+    try:
+        run_peer([python, str(_SCRIPT), str(folder)], folder, job["library"])
+    except SetupError as error:
+        raise click.ClickException(str(error)) from None
     answer = json.loads((folder / "answer.json").read_text())
-    tables = (np.array(rows, np.float32).reshape(-1, 6) for rows in answer["boxes"])
-    names = tuple(answer["names"])
-    return [Detections(t[:, :4], t[:, 4], t[:, 5].astype(np.intp), names) for t in tables], answer[
-        "version"
-    ]
+    return detections_in(answer), answer["version"]
 
 
 def _ours(bundle: Path, images: Sequence[Path], **options: Any) -> list[Detections]:

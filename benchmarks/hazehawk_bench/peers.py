@@ -8,7 +8,7 @@ import logging
 import os
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from hazehawk_bench.processes import Entrant
 from hazehawk_bench.workloads import Workload, calibration_images
 from hazehawk_data.dataset import Dataset
 from hazehawk_data.evaluate import AP_CONF, in_classes
+from hazehawk_data.labels import files_in
 from hazehawk_data.scoring import score_detections
 
 log = logging.getLogger("hazehawk")
@@ -52,7 +53,7 @@ class Peers:
                 log.info("Preparing the peer %s.", name)
                 self._call(job, "export")
                 about = {"role": "peer", "name": name, "size": plan.options.size}
-                yield Entrant(about, [self.python, _SCRIPT], job, self._environment())
+                yield Entrant(about, [self.python, _SCRIPT], job, _environment(self.cache))
 
     def ap50(self, entrant: Entrant, dataset: Dataset) -> float | None:
         """None for an untrained peer."""
@@ -67,45 +68,56 @@ class Peers:
                 entrant.job | {"images": str(images), "out": str(out), "conf": AP_CONF}, "detect"
             )
             answer = json.loads(out.read_text())
-        outcomes = []
-        for rows, sample in zip(answer["boxes"], dataset.samples, strict=True):
-            table = np.array(rows, np.float32).reshape(-1, 6)
-            found = Detections(
-                table[:, :4], table[:, 4], table[:, 5].astype(np.intp), tuple(answer["names"])
-            )
-            outcomes.append(in_classes(found, sample, dataset.classes, dataset.classes))
-        ap50: float | None = score_detections(
-            outcomes, dataset.classes, 0.25, entrant.job["max_det"]
-        )["ap50"]
-        return ap50
+        return ap50_on(dataset, detections_in(answer), entrant.job["max_det"])
 
     def _job(
         self, weights: str, form: str, shape_hw: tuple[int, int], plan: Plan
     ) -> dict[str, Any]:
         untrained = weights.endswith(".yaml")
         content = weights.encode() if untrained else Path(weights).read_bytes()
-        key = hashlib.sha256(content + f"{self.python} {shape_hw}".encode()).hexdigest()[:12]
+        digest = hashlib.sha256(content + f"{self.python} {shape_hw}".encode())
+        calibration = calibration_images(self.cache) if "int8" in form else None
+        for image in files_in(calibration, deep=True) if calibration else ():
+            digest.update(image.read_bytes())
         return {
             "weights": weights if untrained else str(Path(weights).absolute()),
             "format": form,
             "shape_hw": shape_hw,
             "classes": len(plan.selection.classes),
             "max_det": plan.options.max_det,
-            "folder": str(self.cache / f"{form}-{key}"),
-            "calibration": str(calibration_images(self.cache)) if "int8" in form else None,
+            "folder": str(self.cache / f"{form}-{digest.hexdigest()[:12]}"),
+            "calibration": str(calibration) if calibration else None,
         }
-
-    def _environment(self) -> dict[str, str]:
-        quiet = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "ORT_DISABLE_TELEMETRY": "1"}
-        # OpenVINO's tools send no usage events from what says that it is CI.
-        return os.environ | quiet | {"CI": "true", "YOLO_CONFIG_DIR": str(self.cache)}
 
     def _call(self, job: dict[str, Any], action: str) -> None:
         self.cache.mkdir(parents=True, exist_ok=True)
         command = [self.python, _SCRIPT, json.dumps(job), action]
-        done = subprocess.run(command, env=self._environment(), capture_output=True, text=True)
-        if done.returncode:
-            cause = done.stderr.strip().rpartition("\n")[2]
-            raise SetupError(
-                f"the peer's {job['format']} {action} failed in {self.python}: {cause}"
-            )
+        run_peer(command, self.cache, f"{job['format']} {action}")
+
+
+def run_peer(command: Sequence[str], home: Path, task: str) -> None:
+    """`command` starts with the peer's Python. Its library keeps its settings in `home`."""
+    done = subprocess.run(command, env=_environment(home), capture_output=True, text=True)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise SetupError(f"the peer's {task} failed in {command[0]}: {cause}")
+
+
+def detections_in(answer: dict[str, Any]) -> list[Detections]:
+    """From a peer's class names and, per image, its rows of corners, score and class."""
+    tables = (np.array(rows, np.float32).reshape(-1, 6) for rows in answer["boxes"])
+    names = tuple(answer["names"])
+    return [Detections(t[:, :4], t[:, 4], t[:, 5].astype(np.intp), names) for t in tables]
+
+
+def ap50_on(dataset: Dataset, found: Sequence[Detections], max_det: int) -> float | None:
+    classes, pairs = dataset.classes, zip(found, dataset.samples, strict=True)
+    outcomes = [in_classes(*pair, classes, classes) for pair in pairs]
+    ap50: float | None = score_detections(outcomes, classes, 0.5, max_det)["ap50"]
+    return ap50
+
+
+def _environment(home: Path) -> dict[str, str]:
+    quiet = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "ORT_DISABLE_TELEMETRY": "1"}
+    # OpenVINO's tools send no usage events from what says that it is CI.
+    return os.environ | quiet | {"CI": "true", "YOLO_CONFIG_DIR": str(home)}

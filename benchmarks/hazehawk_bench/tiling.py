@@ -46,7 +46,9 @@ def mosaic(samples: Sequence[Sample], frame_wh: Size) -> Sample:
         canvas[y : y + height, x : x + width] = image
         boxes.append(sample.boxes_xyxy + np.array([x, y, x, y], np.float32))
     class_ids = np.concatenate([sample.class_ids for sample in samples])
-    return Sample(samples[0].name, Picture.from_array(canvas), np.vstack(boxes), class_ids)
+    held_ids = np.concatenate([sample.held_ids for sample in samples])
+    picture = Picture.from_array(canvas)
+    return Sample(samples[0].name, picture, np.vstack(boxes), class_ids, held_ids)
 
 
 def accuracy(dataset: Dataset) -> dict[str, Any]:
@@ -111,7 +113,7 @@ def timing(dataset: Dataset, rounds: int) -> dict[str, Any]:
 @click.option("--rounds", type=click.IntRange(1, 1000), default=15)
 @click.option("--out", type=PATH, metavar="FILE.json")
 def main(what: str, dataset: Path, rounds: int, out: Path | None) -> None:
-    opened = open_dataset(dataset)
+    opened = open_dataset(dataset, evaluating=True)
     report = describe() | (accuracy(opened) if what == "accuracy" else timing(opened, rounds))
     text = json.dumps(report, indent=1) + "\n"
     if out:

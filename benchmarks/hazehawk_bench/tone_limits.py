@@ -18,11 +18,10 @@ from hazehawk.plan import DEFAULT_SIZE
 from hazehawk.sources import Files
 from hazehawk.tone import IDENTITY, Smoother, Tone
 from hazehawk_data.ablation import evenly
-from hazehawk_data.degrade import Condition, degrade
+from hazehawk_data.degrade import LEARNT, degrade
 from hazehawk_data.readers import open_dataset
 from hazehawk_data.scoring import psnr
 
-_CONDITIONS: tuple[Condition, ...] = ("haze", "dark", "both")
 _ROWS, _COLUMNS = IDENTITY.gain.shape[:2]
 
 
@@ -50,12 +49,12 @@ def best_tone(image: Pixels, reference: Pixels) -> Tone:
 
 def ceiling(pipeline: Pipeline, dataset: Path, images: int) -> dict[str, Any]:
     """Mean PSNR with the stages' maps, and with maps fitted to the clear image."""
-    scores: dict[str, list[list[float]]] = {condition: [] for condition in _CONDITIONS}
+    scores: dict[str, list[list[float]]] = {condition: [] for condition in LEARNT}
     for sample in evenly(open_dataset(dataset, evaluating=True).samples, images):
         clear = sample.read()
         size_wh = fit(clear.size_wh, DEFAULT_SIZE)
         reference = clear.bgr(size_wh)
-        for condition in _CONDITIONS:
+        for condition in LEARNT:
             raw = Picture.from_array(degrade(clear.bgr(), condition, 0, sample.name)).bgr(size_wh)
             restored = pipeline.enhance(raw), best_tone(raw, reference).apply(raw)
             scores[condition].append([psnr(image, reference) for image in restored])
@@ -67,8 +66,8 @@ def ceiling(pipeline: Pipeline, dataset: Path, images: int) -> dict[str, Any]:
 
 def flicker(pipeline: Pipeline, video: Path, frames: int) -> dict[str, Any]:
     """How far the mean level steps from frame to frame, beyond the clear video's own step."""
-    smoothers = {condition: Smoother() for condition in _CONDITIONS}
-    errors: dict[str, list[float]] = {condition: [] for condition in _CONDITIONS}
+    smoothers = {condition: Smoother() for condition in LEARNT}
+    errors: dict[str, list[float]] = {condition: [] for condition in LEARNT}
     for frame in islice(Files(video).frames(), frames):
         picture = frame.read()
         clear = picture.bgr(fit(picture.size_wh, DEFAULT_SIZE))

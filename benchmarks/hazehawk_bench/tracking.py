@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from hazehawk import Detections, Picture, Pipeline
 from hazehawk.commands import PATH, frame_size
+from hazehawk.geometry import ious
 from hazehawk.picture import Size
 from hazehawk.tracking import Tracker, thumbnail
 from hazehawk_bench import machine
@@ -86,13 +87,6 @@ def peers(sequence: Sequence, python: Path | None) -> dict[str, Any]:
         return dict(np.load(taken))
 
 
-def overlaps(these_xyxy: Array, those_xyxy: Array) -> Array:
-    from motmetrics.distances import boxiou
-
-    a, b = (np.hstack([x[:, :2], x[:, 2:] - x[:, :2]]) for x in (these_xyxy, those_xyxy))
-    return np.asarray(boxiou(a[:, None], b[None]))
-
-
 def idf1(sequence: Sequence, ids: Array, truths: list[Array]) -> float:
     """By py-motmetrics, at an IoU of 0.5. A box without an identity is not reported."""
     import motmetrics
@@ -100,7 +94,7 @@ def idf1(sequence: Sequence, ids: Array, truths: list[Array]) -> float:
     events = motmetrics.MOTAccumulator(auto_id=True)
     for index, truth in enumerate(truths):
         rows = (sequence.frames == index) & (ids > 0)
-        iou = overlaps(truth[:, 1:], sequence.boxes[rows])
+        iou = ious(truth[:, 1:], sequence.boxes[rows])
         events.update(truth[:, 0], ids[rows], np.where(iou >= 0.5, 1 - iou, np.nan))
     return round(100 * float(motmetrics.metrics.create().compute(events, ["idf1"]).iloc[0, 0]), 1)
 
@@ -148,7 +142,7 @@ def target(video: Path, labels: Path, labelled_at: Size) -> None:
         for result, box in zip(pipeline.stream(video), truth, strict=True):
             found = result.detections
             scaled = box / (labelled_at * 2) * ((result.width, result.height) * 2)
-            iou = overlaps(scaled[None], found.boxes_xyxy)[0]
+            iou = ious(scaled[None], found.boxes_xyxy)[0]
             if found.track_ids is not None and iou.max(initial=0) >= 0.5:
                 ids[int(found.track_ids[iou.argmax()])] += 1
     kept = max((count for number, count in ids.items() if number), default=0)

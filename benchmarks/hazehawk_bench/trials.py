@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ from hazehawk_bench.rig import (
     rtsp_camera,
     udp_camera,
 )
-from hazehawk_data.render import Flight
+from hazehawk_bench.workloads import rendered_frames
 
 SOAK_FRAMES = 100_000
 _SOAK_WARM_UP = 10_000
@@ -159,8 +160,7 @@ def soak(folder: Path) -> Figures:
 
 
 def _images(size_wh: Size, count: int) -> list[Pixels]:
-    flight = Flight(1, size_wh, view_m=110)
-    return [flight.frame(index / 30).read().bgr() for index in range(count)]
+    return list(islice(rendered_frames(size_wh), count))
 
 
 def _time_ms(work: Callable[[], object]) -> float:

@@ -72,11 +72,16 @@ def calibration_images(cache: Path) -> Path:
     return folder
 
 
+def rendered_frames(size_wh: Size) -> Iterator[Pixels]:
+    """An endless flight."""
+    flight = Flight(1, size_wh, view_m=110)
+    return (flight.frame(index / _FPS).read().bgr() for index in itertools.count())
+
+
 def _images(source: Path | None, size_wh: Size) -> Iterator[Pixels]:
     if source:
         return (frame.read().bgr(size_wh) for frame in Files(source).frames())
-    flight = Flight(1, size_wh, view_m=110)
-    return (flight.frame(index / _FPS).read().bgr() for index in itertools.count())
+    return rendered_frames(size_wh)
 
 
 def _write_jpegs(folder: Path, images: Iterator[Pixels]) -> None:

@@ -5,15 +5,21 @@ import json
 import re
 import time
 
+import numpy as np
 import pytest
+from click.testing import CliRunner
 
-from hazehawk import Frame, InputError, Picture
-from hazehawk_bench import document
+from hazehawk import Frame, InputError, Options, Picture
+from hazehawk.plan import Plan
+from hazehawk_bench import document, tiling
 from hazehawk_bench.baseline import regressions
 from hazehawk_bench.html_report import render
 from hazehawk_bench.ours import Camera
+from hazehawk_bench.peers import Peers, ap50_on, detections_in
 from hazehawk_bench.sensors import read_jetson
-from support import ROOT, cli, refused
+from hazehawk_data.dataset import IGNORED, Dataset, Sample
+from hazehawk_data.render import rendered_dataset
+from support import ROOT, cli, refused, write_visdrone
 
 QUICK = ["--frames", 6, "--rounds", 2, "--frame", "320x180"]
 
@@ -119,6 +125,38 @@ def test_jetsons_sysfs_gives_watts_and_degrees(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert read_jetson(tmp_path) == (7.5, 48.5)
+
+
+def test_a_peer_is_quantised_again_when_its_calibration_images_change(tmp_path):
+    image = tmp_path / "calibration/images/a.jpg"
+    image.parent.mkdir(parents=True)
+    peers, plan = Peers("python", (), (), tmp_path), Plan.of(Options())
+
+    def exports(form):
+        for content in (b"old", b"old", b"new"):
+            image.write_bytes(content)
+            yield peers._job("a.yaml", form, (64, 64), plan)["folder"]
+
+    assert [len(set(exports(form))) for form in ("onnx", "openvino-int8")] == [1, 2]
+
+
+def test_a_peers_boxes_are_scored_by_class_name():
+    boxes = np.float32([[0, 0, 9, 9], [20, 20, 29, 29]])
+    dataset = Dataset(("car", "van"), (Sample("a", None, boxes, np.array([0, 1])),))
+    found = detections_in({"names": ["van", "car"], "boxes": [[[0, 0, 9, 9, 0.1, 1]]]})
+    assert ap50_on(dataset, found, 100) == 50
+
+
+def test_tiling_is_scored_on_the_validation_split_with_its_crowds(tmp_path, monkeypatch):
+    rendered = rendered_dataset(3, size_wh=(64, 36))
+    for name, samples in (("train", rendered.samples[:2]), ("val", rendered.samples[2:])):
+        write_visdrone(tmp_path / name, Dataset(rendered.classes, samples))
+    monkeypatch.setattr(tiling, "accuracy", lambda dataset: {"split": dataset.part})
+    done = CliRunner().invoke(tiling.main, ["accuracy", str(tmp_path)])
+    assert json.loads(done.stdout)["split"] == "val"
+    box, picture = np.float32([[0, 0, 9, 9]]), rendered.samples[0].image
+    crowd = Sample("a", picture, box, np.array([IGNORED]), np.array([3]))
+    assert tiling.mosaic([crowd] * 2, (128, 36)).held_ids.tolist() == [3, 3]
 
 
 def test_the_docs_page_is_what_the_raw_results_generate():
