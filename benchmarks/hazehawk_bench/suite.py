@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hazehawk import Options
+from hazehawk.bundle import PAPER_DETECTORS
 from hazehawk.picture import Size
 from hazehawk.plan import Plan
 from hazehawk_bench import machine
@@ -32,7 +33,6 @@ METHOD = (
     " results. Start-up runs from launching the process to its first result. Stage times come"
     " from a separate round: wall time on a CPU, CUDA events on a GPU."
 )
-PAPERS = ("gdeim-sf-n", "gdeim-sf-s", "yolo-gml-n", "yolo-gml-s")  # they ship without a bundle
 _OURS = [sys.executable, "-m", "hazehawk_bench.ours"]
 _Row = dict[str, Any]
 
@@ -58,7 +58,7 @@ class Suite:
     def _exported(self, scratch: Path) -> Suite:
         """With a bundle for each of the papers' models that is asked for by name."""
         bundles, untrained = {}, set()
-        for name in PAPERS:
+        for name in PAPER_DETECTORS:
             precisions = {options.precision for options in self.setups if options.model == name}
             if precisions and not (Path(name) / "manifest.json").is_file():
                 from hazehawk_bench.papers import export_for_timing

@@ -30,7 +30,8 @@ RESIZES = ("letterbox", "centred", *NEVER_PADDED)
 FILTERS = ("area", "linear", "antialiased", "torchvision")
 _IMAGE_DECODERS = {"image": ("tiles", 8), "diffusion": ("stretch", 32)}
 _CHECKPOINTS_ONLY = ("gdeim-sf-n", "yolo-gml-n")
-_UNTRAINED = ("gdeim-sf-s", "yolo-gml-s", "cidnet-full")
+PAPER_DETECTORS = (*_CHECKPOINTS_ONLY, "gdeim-sf-s", "yolo-gml-s")
+_UNTRAINED = (*PAPER_DETECTORS[2:], "cidnet-full")
 
 
 @dataclass(frozen=True, slots=True)

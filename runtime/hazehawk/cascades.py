@@ -5,11 +5,13 @@ from __future__ import annotations
 import importlib.metadata
 import importlib.util
 import logging
+import os
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
+from hazehawk import machine
 from hazehawk.backends import OpenRunner, Runner, torch_runs
 from hazehawk.bundle import Precision, Stage
 from hazehawk.cpu import CpuCascade
@@ -110,8 +112,9 @@ def _automatic_backend(plan: Plan) -> str:
     backend = default_backend(asked)
     if backend == "torch" and not torch_runs(plan.detector):
         backend = default_cpu_backend()
-    if backend in CPU_BACKENDS and asked != "fp32" and find_gpu():
-        logging.getLogger("hazehawk").warning(
+    unmasked = machine.has_nvidia_gpu() and "CUDA_VISIBLE_DEVICES" not in os.environ
+    if backend in CPU_BACKENDS and asked != "fp32" and (unmasked or find_gpu()):
+        log.warning(
             "The GPU is not in use: no installed library runs this model and precision on it."
         )
     return backend

@@ -7,6 +7,7 @@ exclude each other, so the scores of two boxes on one person add up.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import replace
@@ -63,9 +64,11 @@ class PeopleCascade:
         self._inner.close()
 
     def _merged(self, result: Result) -> Result:
-        options = self._plan.options
+        options, start_ns = self._plan.options, time.monotonic_ns()
         found = merge_people(result.detections, self._plan.classes)
-        return replace(result, detections=found[found.scores >= options.conf][: options.max_det])
+        found = found[found.scores >= options.conf][: options.max_det]
+        spent_ms = (time.monotonic_ns() - start_ns) / 1e6
+        return replace(result, detections=found, latency_ms=result.latency_ms + spent_ms)
 
 
 def merge_people(found: Detections, classes: tuple[str, ...]) -> Detections:

@@ -122,7 +122,8 @@ def _merges(options: Options, classes: tuple[str, ...]) -> bool:
 def _own_wanted(options: Options, classes: tuple[str, ...]) -> tuple[str, ...]:
     """The detector's classes that are needed."""
     if not _merges(options, classes):
-        return options.wanted(classes)
+        offered = {*PERSON_KINDS} <= {*classes} and PERSON not in classes and options.class_names
+        return options.wanted((*classes, PERSON) if offered else classes)
     others = tuple(name for name in options.wanted((*classes, PERSON)) if name != PERSON)
     if twice := sorted({*others} & {*PERSON_KINDS}):
         raise InputError(f"the class {PERSON} includes {twice[0]}; ask for one or the other")

@@ -115,4 +115,4 @@ def test_the_baseline_detector_sees_weather_that_nothing_has_corrected(dataset):
     levels = sampler._weather(grey, torch.zeros(200, dtype=torch.bool)).mean(dim=(1, 2, 3))
     assert 0.15 < ((levels - 0.4).abs() < 0.01).float().mean() < 0.4
     assert (levels > 0.5).any() and (levels < 0.2).any()
-    assert sampler().images.shape == (16, 3, 192, 192)
+    assert sampler().images.shape == (32, 3, 192, 192)

@@ -88,7 +88,8 @@ def flatten(dice: TorchDice, images: Tensor) -> Tensor:
     mean = images[0].mean(dim=(2, 3), keepdim=True)
     ground = between(dice, (0.2, 0.45), batch) * log_between(dice, (0.88, 1.14), batch, 3)
     field = smooth_field(dice, batch, height, width) + between(dice, (-0.9, -0.1), batch)
-    contrast = (between(dice, (0.12, 0.45), batch) + 2 * field.clamp(min=0)).clamp(max=1)
+    contrast = between(dice, (0.12, 0.45), batch) + 2 * field.clamp(min=0)
+    contrast = contrast.minimum(between(dice, (0.3, 0.9), batch))  # nothing black, nothing white
     return torch.clamp(ground + (images - mean) * contrast, 0, 1)
 
 

@@ -91,4 +91,5 @@ def train(
     )
     for name, value in figures.items():
         log.info("On the flights set aside, %s is %.3f.", name, value)
-    log.info("Wrote %s. Next: hazehawk export %s --out BUNDLE", out / MODEL_FILE, out)
+    use = f"train lhd --set hazegen={out}" if model == "hazegen" else f"export {out} --out BUNDLE"
+    log.info("Wrote %s. Next: hazehawk %s", out / MODEL_FILE, use)

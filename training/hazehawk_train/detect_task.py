@@ -96,7 +96,7 @@ class DetectTask(CropTask):
     FRAME_SIDE_PX = FRAME_SIDE_PX
 
     def __init__(self, train: Dataset, aside: Dataset, device: torch.device) -> None:
-        batch, side = (96, 256) if device.type == "cuda" else (16, 192)
+        batch, side = (96, 256) if device.type == "cuda" else (32, 192)
         super().__init__(train, aside, device, batch, side, self.FRAME_SIDE_PX)
 
     def losses(self, model: nn.Module, batch: Crops) -> dict[str, Tensor]:

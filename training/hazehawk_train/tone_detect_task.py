@@ -15,10 +15,10 @@ from hazehawk_train import augment
 from hazehawk_train.crops import Crops, CropSampler
 from hazehawk_train.grid_loss import grid_loss
 from hazehawk_train.panels import thumbnail_panels
+from hazehawk_train.teacher import TEACHER
 from hazehawk_train.tone_lessons import Lesson
 from hazehawk_train.tone_task import BANK_SIDE, BINNING, ToneTask, corrected
 
-_TEACHER = "flight"
 _CROP_SIDE = 256
 _WEIGHT = 0.2
 
@@ -34,12 +34,12 @@ class ToneDetectTask(ToneTask):
     ) -> None:
         from hazehawk_train.checkpoint import load_checkpoint  # which imports every task
 
-        detector: Any = load_checkpoint(_TEACHER).model
+        detector: Any = load_checkpoint(TEACHER).model
         known = detector.config.classes
         if [*map(class_key, train.classes)] != [*map(class_key, known)]:
             raise InputError(f"this recipe needs data of the classes {', '.join(known)}, in order")
         super().__init__(lesson, train, aside, device)
-        self.recipe = replace(self.recipe, rate=3e-4, teacher=_TEACHER, replayable=False)
+        self.recipe = replace(self.recipe, rate=3e-4, teacher=TEACHER, replayable=False)
         self._detector = detector.to(device).requires_grad_(False)
         crops = 32 if device.type == "cuda" else 2
         sampler = CropSampler(self._bank, self._dice, crops, _CROP_SIDE, weather=False)

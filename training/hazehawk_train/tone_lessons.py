@@ -15,7 +15,7 @@ from hazehawk_train.augment import chance
 from hazehawk_train.bank import TorchDice
 
 _SENSOR_NOISE = (0.3, 1.15)
-_STREET_SHARE, _FARMLAND_SHARE, _DRIFT_SHARE = 0.08, 0.06, 0.25
+_STREET_SHARE, _FARMLAND_SHARE, _DRIFT_SHARE = 0.07, 0.1, 0.25
 _STREET_GAIN = 2.5  # at most: a sky holds nothing to restore
 _NIGHT_LIFT = 0.6  # the power of `night_gain`
 
