@@ -169,7 +169,7 @@ class SimulatedGpu:
 
 
 def on_host(device, tensor):
-    return device.block(tensor.memory.pointer).array.view(tensor.dtype).reshape(tensor.shape)
+    return np.ndarray(tensor.shape, tensor.dtype, device.block(tensor.memory.pointer).array)
 
 
 def enqueue_graph(device, runner, image, output, stream):

@@ -83,10 +83,13 @@ def street_haze(dice: TorchDice, like: Tensor) -> Haze:
 
 
 def flatten(dice: TorchDice, images: Tensor) -> Tensor:
-    """A digest like farmland's: one earthy colour, faint texture, and some of the scene left."""
+    """A digest like farmland's: green or earthy, with faint texture, and some of the scene left."""
     batch, _, height, width = images.shape[-4:]
     mean = images[0].mean(dim=(2, 3), keepdim=True)
     ground = between(dice, (0.2, 0.45), batch) * log_between(dice, (0.88, 1.14), batch, 3)
+    green = 1 - 3 * (dice.ramp(3)[:, None, None] - 0.5).abs()
+    ground = ground * (1 + green * between(dice, (0, 0.4), batch))
+    images = images[0].lerp(images, between(dice, (0.25, 1), batch))
     field = smooth_field(dice, batch, height, width) + between(dice, (-0.9, -0.1), batch)
     contrast = between(dice, (0.12, 0.45), batch) + 2 * field.clamp(min=0)
     contrast = contrast.minimum(between(dice, (0.3, 0.9), batch))  # nothing black, nothing white

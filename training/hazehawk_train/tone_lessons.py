@@ -17,6 +17,7 @@ from hazehawk_train.bank import TorchDice
 _SENSOR_NOISE = (0.3, 1.15)
 _STREET_SHARE, _FARMLAND_SHARE, _DRIFT_SHARE = 0.07, 0.1, 0.25
 _STREET_GAIN = 2.5  # at most: a sky holds nothing to restore
+_NOISE_KEPT = 0.8  # the power of the dehazer's gain with which noise may grow
 _NIGHT_LIFT = 0.6  # the power of `night_gain`
 
 
@@ -46,7 +47,11 @@ def dehaze_lesson(dice: TorchDice, clear: Tensor, is_night: Tensor, dim: Dim) ->
     dusk = augment.some_dusk(dice, clear[0], _SENSOR_NOISE)
     dark = chance(dice, 0.33, batch) & ~is_night
     inputs = torch.where(dark, dim(seen, dusk), seen)
-    targets = wanted * torch.where(dark, dusk.gain, 1.0)
+    light = torch.where(dark, dusk.gain, 1.0)
+    targets = wanted * light
+    # Noise widens a cell's extremes. A target without it would ask for the haze to stay.
+    louder = haze.transmission**-_NOISE_KEPT
+    targets[1:, streets:] += (inputs - seen * light)[1:, streets:] * louder
     return Pairs(inputs, torch.where(needed, targets, inputs), needed)
 
 
@@ -62,7 +67,7 @@ def illumination_lesson(dice: TorchDice, clear: Tensor, is_night: Tensor, dim: D
     after_dehaze = chance(dice, 0.22, batch)
     dehazed = augment.roughly_undo(dice, hazy, haze, None).lerp(clear, 0.5)
     seen = torch.where(after_dehaze, dehazed, scene)
-    louder = torch.where(after_dehaze, haze.transmission**-0.7, 1.0)
+    louder = torch.where(after_dehaze, haze.transmission**-_NOISE_KEPT, 1.0)
     dusk = Dusk(dusk.light, dusk.shot_noise * louder**2, dusk.read_noise * louder)
     inputs = torch.where(dark, dim(seen, dusk), seen)
     targets = torch.where(dark, torch.where(after_dehaze, clear, scene), inputs)

@@ -54,8 +54,9 @@ class ToneTask:
             seen = panels.with_glints(self._dice, pairs.inputs)
         gain, offset, gate_logit = model.estimate(list(seen))
         error, tint = _errors(pairs, gain, offset)
-        # The logarithm of the error is what PSNR averages; it also weighs dark and bright alike.
-        floor = torch.where(pairs.needed, 2e-4, 2e-3)
+        # The logarithm of the error is what PSNR averages. A dark frame's will be amplified.
+        level = pairs.targets[0].mean(dim=(1, 2, 3), keepdim=True)
+        floor = torch.where(pairs.needed, 2e-4 * (level / 0.4).clamp(0.3, 1) ** 2, 2e-3)
         return {
             "image": ((error + _CAST_WEIGHT * tint) / floor).log1p().mean(),
             "gate": F.binary_cross_entropy_with_logits(gate_logit, pairs.needed.float()),
