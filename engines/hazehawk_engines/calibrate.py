@@ -87,7 +87,7 @@ def calibrate(plan: Plan, source: Path) -> dict[StageName, Ranges]:
         degraded = degrade(clear, LEARNT[index % len(LEARNT)], seed=index)
         cascade.process(Frame(Picture.from_array(degraded)))
     return {
-        stage.name: {} if stage.is_image else recorders[stage.graphs["fp32"].sha256].ranges()
+        stage.name: recorders[stage.graphs["fp32"].sha256].ranges() if stage.quantises else {}
         for stage in plan.stages
     }
 

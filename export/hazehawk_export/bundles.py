@@ -35,7 +35,7 @@ def export_bundle(
         stage = _stage(checkpoint)
         if stage.name in stages:
             raise InputError(f"{source} is a second {stage.name} stage; a bundle holds one")
-        if source == checkpoint.name and stage.contract in (GRID, PANEL_MAPS):
+        if source == checkpoint.name and stage.contract == GRID:
             # Its ranges were measured when the shipped bundle was made.
             stage = replace(stage, ranges=load_bundle("flight")[stage.name].ranges)
         stages[stage.name] = stage, checkpoint

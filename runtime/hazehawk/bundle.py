@@ -104,9 +104,13 @@ class Stage:
         width, height = self.contract.native_wh or own
         return width, 3 * height + 1 if self.contract.decoder == "diffusion" else height
 
-    def engine_precision(self, asked: Precision) -> Precision:
+    @property
+    def quantises(self) -> bool:
         """INT8 would put steps into an image, and blur the levels that extremes are read from."""
-        return "fp16" if self.is_image or self.contract == PANEL_MAPS else asked
+        return not (self.is_image or self.contract == PANEL_MAPS)
+
+    def engine_precision(self, asked: Precision) -> Precision:
+        return asked if self.quantises else "fp16"
 
     def graph(self, precision: Precision) -> Graph:
         if precision not in self.graphs:

@@ -29,8 +29,9 @@ def convolution_types(log):
     return [re.search(r"Constants: .*?Datatype: (\w+)", line)[1] for line in layers]
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("precision", ["fp16", "int8"])
+@pytest.mark.parametrize(
+    ("stage", "precision"), [*((s, "fp16") for s in STAGES), ("detect", "int8")]
+)
 def test_every_quantised_convolution_really_is_int8(tmp_path, stage, precision):
     model = with_input_size(
         gpu_graph(load_bundle("flight")[stage], precision),
@@ -41,7 +42,7 @@ def test_every_quantised_convolution_really_is_int8(tmp_path, stage, precision):
     )
     types = convolution_types("\n".join(compiled.log).splitlines())
     convolutions = sum(node.op_type == "Conv" for node in model.graph.node)
-    kept_fp16 = {"int8": 2 if stage == "detect" else 3, "fp16": convolutions}[precision]
+    kept_fp16 = {"int8": 2, "fp16": convolutions}[precision]
     assert types.count("Int8") == convolutions - kept_fp16
     assert set(types) <= {"Int8", "Half"} and "Half" in types
     zero_points = [
@@ -70,7 +71,7 @@ def test_calibrating_on_other_images_gives_other_engines(tmp_path):
     images = write_visdrone(tmp_path / "set", rendered_dataset(2))
     words = [*BUILD, "--precision", "int8", "--frame", "1280x720"]
     cli(*words)
-    assert "3 built, 0 cached" in cli(*words, "--calibrate", images).stderr
+    assert "1 built, 2 cached" in cli(*words, "--calibrate", images).stderr
     assert "0 built, 3 cached" in cli(*words, "--calibrate", images).stderr
 
 

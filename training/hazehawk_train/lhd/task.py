@@ -128,7 +128,7 @@ class HazeGenTask(_Task):
 
 class DiffDehazeTask(_Task):
     def __init__(self, train: Dataset, aside: Dataset, device: torch.device) -> None:
-        super().__init__(train, aside, device, 448)
+        super().__init__(train, aside, device, 640)
         self._guide = Guide("flight-dehaze", device)
         self._generated: Iterator[tuple[Tensor, Tensor]] | None = None
 
