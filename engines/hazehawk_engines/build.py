@@ -40,7 +40,7 @@ def gpu_graph(stage: Stage, precision: str) -> onnx.ModelProto:
     if "fp16" not in stage.graphs:
         raise InputError(f"the {stage.name} graph has no FP16 form, so it runs on a CPU only")
     model = load_graph(stage.graphs["fp32"].read())
-    if precision == "fp16" or stage.is_image:
+    if precision == "fp16" or not stage.quantises:
         return to_half(model)
     if not stage.ranges:
         raise InputError(f"the {stage.name} stage has no INT8 ranges; add --calibrate FOLDER")

@@ -67,7 +67,7 @@ class _Recorder:
 def calibrate(plan: Plan, source: Path) -> dict[StageName, Ranges]:
     """Every stage's ranges on images or videos, each frame also under haze or dusk.
 
-    An `image` stage is never quantised and gets none; its guide stands in for it.
+    A stage that is never quantised gets none. An `image` stage's guide stands in for it.
     """
     dense = replace(plan.detector, graphs={"fp32": plan.detector.graphs["fp32"]})
     recorded = replace(plan, detector=dense, enhancers=tuple(map(maps_of, plan.enhancers)))

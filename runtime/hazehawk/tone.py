@@ -113,15 +113,14 @@ class Correction:
 
 def thumbnail_panels(image: Pixels) -> Pixels:
     """(3, rows, columns, 3): the thumbnail, and its pixels' darkest and brightest samples."""
-    samples = cv2.resize(image, SAMPLES_WH, interpolation=cv2.INTER_NEAREST)
-    cell = np.ones((CELL_SAMPLES, CELL_SAMPLES), np.uint8)
-    extremes = (
-        cv2.resize(
-            pick(samples, cell, anchor=(0, 0)), THUMBNAIL_WH, interpolation=cv2.INTER_NEAREST
-        )
-        for pick in (cv2.erode, cv2.dilate)
-    )
-    return np.stack([resize(image, THUMBNAIL_WH), *extremes])
+    columns, rows = SAMPLES_WH
+    bands = image[np.arange(rows) * len(image) // rows].reshape(-1, CELL_SAMPLES, *image.shape[1:])
+    panels, across = [resize(image, THUMBNAIL_WH)], np.ones((1, CELL_SAMPLES), np.uint8)
+    # Down first: picking columns is slow, and this leaves a quarter of the rows to pick them in.
+    for band, extreme in ((bands.min(axis=1), cv2.erode), (bands.max(axis=1), cv2.dilate)):
+        samples = cv2.resize(band, (columns, len(band)), interpolation=cv2.INTER_NEAREST)
+        panels.append(extreme(samples, across, anchor=(0, 0))[:, ::CELL_SAMPLES])
+    return np.stack(panels)
 
 
 def gate_weight(logit: float) -> float:
