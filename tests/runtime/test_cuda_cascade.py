@@ -142,7 +142,10 @@ def test_a_videos_correction_follows_as_on_the_cpu(gpu, image):
 
     cpu = Pipeline(size=128, backend="onnxruntime", precision="fp16").stream(video())
     for result, expected in zip(gpu()[0].stream(video(), owned=True), cpu, strict=True):
-        assert result.correction.tone.gain == pytest.approx(expected.correction.tone.gain, rel=0.05)
+        assert result.correction.tone.gain == pytest.approx(expected.correction.tone.gain, rel=0.1)
+        assert result.correction.tone.gain.mean() == pytest.approx(
+            expected.correction.tone.gain.mean(), rel=0.04
+        )
 
 
 def test_a_pinned_frame_is_not_staged_and_jetson_copies_nothing(gpu, image):

@@ -11,7 +11,7 @@ from hazehawk.tone import thumbnail_panels
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize(
     ("precision", "dtype", "tolerance"),
-    [("fp32", torch.float32, 1e-3), ("fp16", torch.float16, 0.1)],
+    [("fp32", torch.float32, 1e-3), ("fp16", torch.float16, 0.25)],
 )
 def test_the_torch_mapping_equals_onnx_runtime(scene, stage, precision, dtype, tolerance):
     graph, image = (

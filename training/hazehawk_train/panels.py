@@ -60,8 +60,10 @@ def with_glints(dice: TorchDice, digest: Tensor) -> Tensor:
     """Lamps, dead pixels and a camera's captions are white or black whatever the weather."""
     if len(digest) == 1:
         return digest
-    mean, dark, bright, darkest, brightest = digest
-    batch, _, height, width = mean.shape
+    images, batch, _, height, width = digest.shape
+    # Scalers round differently, and in a dim frame a level is much of the texture.
+    rounded = digest + between(dice, (-0.6, 0.6), images * batch).unflatten(0, (images, -1)) / 255
+    mean, dark, bright, darkest, brightest = rounded.clamp(0, 1)
     density = log_between(dice, (0.003, 0.08), batch) * chance(dice, _GLINT_SHARE, batch)
     spots = dice.uniform(batch, 1, height, width) < density
     white = brightest.maximum(between(dice, (0.8, 1.3), batch).clamp(max=1) * spots)

@@ -43,8 +43,10 @@ class Guide:
         self._network = load_checkpoint(name).model.to(device)
 
     @torch.no_grad()
-    def __call__(self, images: Tensor) -> Tensor:
-        return corrected(images, *self._network(thumbnail_panels(images))[:2])
+    def __call__(self, images: Tensor, frames: Tensor | None = None) -> Tensor:
+        """`images` corrected, as judged from the same views at another size or from themselves."""
+        panels = thumbnail_panels(images if frames is None else frames)
+        return corrected(images, *self._network(panels)[:2])
 
 
 def psnr_db(images: Tensor, targets: Tensor) -> float:

@@ -18,7 +18,6 @@ _SENSOR_NOISE = (0.3, 1.15)
 _STREET_SHARE, _FARMLAND_SHARE, _DRIFT_SHARE = 0.07, 0.1, 0.25
 _STREET_GAIN = 2.5  # at most: a sky holds nothing to restore
 _NOISE_KEPT = 0.8  # the power of the dehazer's gain with which noise may grow
-_NIGHT_LIFT = 0.6  # the power of `night_gain`
 
 
 class Pairs(NamedTuple):
@@ -75,7 +74,7 @@ def illumination_lesson(dice: TorchDice, clear: Tensor, is_night: Tensor, dim: D
     lamplit = chance(dice, 0.06, batch)
     night = torch.where(is_night, clear, clear * draw_lamps(dice, batch, height, width).gain)
     night = night.clamp(max=1)
-    lifted = night * augment.night_gain(night[0], (8, 12)) ** _NIGHT_LIFT
+    lifted = night * augment.night_gain(night[0], (8, 12))
     at_night = is_night | lamplit
     return Pairs(
         torch.where(at_night, night, inputs),

@@ -28,7 +28,8 @@ _PAIRED = 0.3  # of HazeGen's batches; the rest are photographs, with no conditi
 _CONDITIONAL = 0.85  # of its prediction when it samples
 _GENERATING_STEPS = 8
 _GENERATED = 1 / 8  # of DiffDehaze's batches
-_AT_DUSK = 1 / 4
+_AT_DUSK = 1 / 8
+_OVERSIZE = 2  # the guide reads a frame at the detector's size, where it is sharper
 _DRAFTING = 0.5, 780  # this share of its timesteps are at least this, where AccSamp's draft is made
 
 
@@ -144,7 +145,8 @@ class DiffDehazeTask(_Task):
             hazy, clear = (torch.cat(part) for part in zip(*pairs, strict=True))
         share, least = _DRAFTING
         timesteps = self._timesteps(least * (self._dice.uniform(len(batch)) < share))
-        return image_loss(self._predicted(model, hazy, clear, timesteps)[0], clear)
+        image, _, clear = self._predicted(model, hazy, clear, timesteps)
+        return image_loss(image, clear)
 
     @torch.no_grad()
     def finish(self, model: nn.Module) -> dict[str, float]:
@@ -155,29 +157,34 @@ class DiffDehazeTask(_Task):
         for _ in range(8):
             index = by_day(self._aside, self._dice, self.recipe.batch)
             hazy, clear = self._synthetic(self._aside, index, model.config.input_wh, 0)
-            images = self._predicted(model, hazy, clear, self._timesteps(TIMESTEPS - 1))
+            *images, clear = self._predicted(model, hazy, clear, self._timesteps(TIMESTEPS - 1))
             scores.append([psnr_db(image, clear) for image in images])
         names = "first_step_psnr_db", "estimate_psnr_db"
         return dict(zip(names, np.mean(scores, axis=0).tolist(), strict=True))
 
     def _predicted(
         self, model: nn.Module, hazy: Tensor, clear: Tensor, timesteps: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """From oversized frames: the prediction, the estimate and the truth, at the model's size."""
         assert isinstance(model.config, DiffDehazeConfig)
+        frames = hazy
         hazy, clear = (
-            images.contiguous(memory_format=torch.channels_last)
-            for images in (augment.quantise(hazy), clear)
+            F.interpolate(images, model.config.input_wh[::-1], mode="bilinear").contiguous(
+                memory_format=torch.channels_last
+            )
+            for images in (hazy, clear)
         )
-        estimate = self._guide(hazy) if model.config.guided else hazy
+        hazy = augment.quantise(hazy)
+        estimate = self._guide(hazy, frames) if model.config.guided else hazy
         estimate = estimate.contiguous(memory_format=torch.channels_last)
-        return denoised(model, clear, timesteps, hazy, estimate), estimate
+        return denoised(model, clear, timesteps, hazy, estimate), estimate, clear
 
     def _synthetic(
         self, bank: Bank, index: Tensor, size_wh: Size, at_dusk: float
     ) -> tuple[Tensor, Tensor]:
         """At dusk the haze is to go and the light to stay."""
         dice = self._dice
-        clear = draw_views(bank, dice, index, size_wh)
+        clear = draw_views(bank, dice, index, _oversized(size_wh))
         hazy = augment.some_haze(dice, clear).apply(clear)
         if count := round(len(index) * at_dusk):
             rows = torch.randperm(len(index), device=dice.device)[:count]
@@ -193,10 +200,14 @@ class DiffDehazeTask(_Task):
             raise InputError(f"{config.hazegen} is a checkpoint of {checkpoint.name}, not hazegen")
         hazegen = checkpoint.model.to(self._dice.device)
         while True:
-            clear = draw_views(self._bank, self._dice, self.draw(), config.input_wh)
+            clear = draw_views(self._bank, self._dice, self.draw(), _oversized(config.input_wh))
             hazy = generate_haze(hazegen, clear, int(torch.randint(1 << 31, ())))
             for pair in ((hazy, clear), (hazy.flip(3), clear.flip(3))):
                 yield from zip(*(torch.split(images, count) for images in pair), strict=True)
+
+
+def _oversized(size_wh: Size) -> Size:
+    return _OVERSIZE * size_wh[0], _OVERSIZE * size_wh[1]
 
 
 def _load_photographs(folder: str, device: torch.device) -> Bank | None:
