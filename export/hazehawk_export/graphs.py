@@ -109,7 +109,7 @@ def check_graph(graph: bytes, stage: nn.Module, size_wh: Size) -> None:
     clear = Flight(size_wh=(320, 192) if is_maps else size_wh).frame(0).read().bgr()
     runner = OnnxRuntimeRunner(graph, size_wh, 1)
     for frame in (clear, degrade(clear, "both")):
-        image = np.vstack(thumbnail_panels(frame))[: size_wh[1]] if is_maps else frame
+        image = np.concatenate(thumbnail_panels(frame))[: size_wh[1]] if is_maps else frame
         with torch.no_grad():
             expected = stage(torch.tensor(image)[None].float())[0].numpy()
         if isinstance(stage, _BoxesStage):

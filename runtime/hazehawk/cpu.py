@@ -154,7 +154,7 @@ class CpuCascade:
         with self._enhancer_lock:
             for stage in self._plan.enhancers:
                 name, seen = stage.name, panels if tone is IDENTITY else tone.apply_each(panels)
-                maps = self._enhancers[name](np.vstack(seen)[: stage.enhancer_wh[1]])
+                maps = self._enhancers[name](np.concatenate(seen)[: stage.enhancer_wh[1]])
                 if not np.isfinite(maps).all():
                     return Correction(IDENTITY, {}, finite=False)
                 weight = (

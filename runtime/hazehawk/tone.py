@@ -119,7 +119,7 @@ def thumbnail_panels(image: Pixels) -> Pixels:
     # Down first: picking columns is slow, and this leaves a quarter of the rows to pick them in.
     for band, extreme in ((bands.min(axis=1), cv2.erode), (bands.max(axis=1), cv2.dilate)):
         samples = cv2.resize(band, (columns, len(band)), interpolation=cv2.INTER_NEAREST)
-        panels.append(extreme(samples, across, anchor=(0, 0))[:, ::CELL_SAMPLES])
+        panels.append(cast(Pixels, extreme(samples, across, anchor=(0, 0)))[:, ::CELL_SAMPLES])
     return np.stack(panels)
 
 

@@ -21,11 +21,11 @@ _REACH = 1.77, 2.8  # the expected greatest of 16 and of 256 normal samples
 def thumbnail_panels(images: Tensor) -> Tensor:
     """As `hazehawk.tone` makes them, one above another."""
     samples = F.interpolate(images, SAMPLES_WH[::-1]).contiguous()
-    rows = samples.unflatten(2, (-1, CELL_SAMPLES))
-    panels = [
-        reduce(reduce(rows, 3).unflatten(3, (-1, CELL_SAMPLES)).movedim(4, 0).contiguous(), 0)
-        for reduce in (torch.mean, torch.amin, torch.amax)
-    ]
+    rows = torch.unflatten(samples, 2, (-1, CELL_SAMPLES))
+    panels = []
+    for reduce in (torch.mean, torch.amin, torch.amax):
+        cells = torch.unflatten(reduce(rows, 3), 3, (-1, CELL_SAMPLES))
+        panels.append(reduce(cells.movedim(4, 0).contiguous(), 0))
     return quantise(torch.cat(panels, dim=2))
 
 
@@ -36,7 +36,7 @@ def refocused(dice: TorchDice, digest: Tensor) -> Tensor:
     batch = digest.shape[1]
     texture = 1.1 - 0.6 * dice.uniform(batch, 1, 1, 1) ** 2
     kept = torch.stack([texture] * 3 + [texture.clamp(max=1) ** 0.25] * 2)
-    return digest[0].lerp(digest, kept)
+    return torch.lerp(digest[0], digest, kept)
 
 
 def at_dusk(dice: TorchDice, digest: Tensor, dusk: Dusk, binning: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ def with_glints(dice: TorchDice, digest: Tensor) -> Tensor:
         return digest
     images, batch, _, height, width = digest.shape
     # Scalers round differently, and in a dim frame a level is much of the texture.
-    rounded = digest + between(dice, (-0.6, 0.6), images * batch).unflatten(0, (images, -1)) / 255
+    rounded = digest + between(dice, (-0.6, 0.6), images * batch).view(images, -1, 1, 1, 1) / 255
     mean, dark, bright, darkest, brightest = rounded.clamp(0, 1)
     density = log_between(dice, (0.003, 0.08), batch) * chance(dice, _GLINT_SHARE, batch)
     spots = dice.uniform(batch, 1, height, width) < density

@@ -93,8 +93,8 @@ class ToneTask:
         mirror = torch.where(dice.uniform(count) < 0.5, -1.0, 1.0)
         axes = torch.stack([span[:, 0] / width * mirror, span[:, 1] / height], dim=1).diag_embed()
         parts = (
-            panels.thumbnail_panels(bank.view(*some, height, width)[0])
-            for some in zip(*(torch.split(x, 16) for x in (index, centre, axes)), strict=True)
+            panels.thumbnail_panels(bank.view(index[at], centre[at], axes[at], height, width)[0])
+            for at in (slice(start, start + 16) for start in range(0, count, 16))
         )
         digests = torch.cat([torch.stack(model.digest(part)) for part in parts], dim=1)
         return digests, bank.is_night[index]

@@ -165,7 +165,7 @@ class DiffDehazeTask(_Task):
     def _predicted(
         self, model: nn.Module, hazy: Tensor, clear: Tensor, timesteps: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """From oversized frames: the prediction, the estimate and the truth, at the model's size."""
+        """From oversized frames: the prediction, estimate and truth, at the model's size."""
         assert isinstance(model.config, DiffDehazeConfig)
         frames = hazy
         hazy, clear = (
