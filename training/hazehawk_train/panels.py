@@ -45,7 +45,7 @@ def at_dusk(dice: TorchDice, digest: Tensor, dusk: Dusk, binning: Tensor) -> Ten
     bias, spread = dusk_noise(dimmed, dusk)
     levels, spread = dimmed + bias, spread / binning
     if len(digest) == 1:
-        return levels.clamp(0, 1)
+        return torch.clamp(levels, 0, 1)
     mean, noisy = levels[0], [levels[0]]
     for at, level in enumerate(levels[1:]):
         # An extreme lies beyond the mean by the scene's reach and the noise's, in quadrature.
