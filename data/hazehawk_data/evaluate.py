@@ -40,6 +40,8 @@ def evaluate_detection(
     unscored = [name for name in dataset.classes if name not in classes]
     if unscored and asked.classes is None:
         log.warning("Not scored, since the model has no such class: %s.", ", ".join(unscored))
+        if PERSON in map(class_key, unscored) and {*PERSON_KINDS} <= {*plan.classes}:
+            log.warning("--classes %s scores it.", PERSON)
     references: dict[int, Pixels] = {}
 
     def load(index: int, sample: Sample) -> Picture:
@@ -93,7 +95,7 @@ def evaluate_pairs(pairs: list[tuple[Path, Path]], **options: Any) -> dict[str, 
 
 def scored_classes(plan: Plan, dataset: Dataset) -> tuple[Dataset, tuple[str, ...]]:
     """The dataset, with both kinds called `person` if that is asked for, and its wanted classes."""
-    if PERSON in plan.options.class_names:
+    if plan.options.asks_for(PERSON):
         names = (PERSON if class_key(name) in PERSON_KINDS else name for name in dataset.classes)
         dataset = replace(dataset, classes=tuple(names))
     wanted = set(map(class_key, plan.wanted))

@@ -66,9 +66,10 @@ def pipeline_options(*names: str) -> Callable[[F], F]:
             kind = click.Choice(CHOICES[name]) if name in CHOICES else {"size": int}.get(name)
             default = getattr(Options(), name)
             how: dict[str, Any] = {"is_flag": True} if default is False else {"type": kind}
-            command = click.option(flag(name), default=default, metavar=metavar, help=text, **how)(
-                command
-            )
+            how["default"] = default
+            if name == "classes":  # repeated, it adds to the list
+                how = {"multiple": True, "callback": lambda _, __, v: ",".join(v) if v else None}
+            command = click.option(flag(name), metavar=metavar, help=text, **how)(command)
         return command
 
     return decorate

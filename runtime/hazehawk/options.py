@@ -56,13 +56,17 @@ class Options:
         return tuple(filter(None, (str(name).strip() for name in given or ())))
 
     def wanted(self, known: tuple[str, ...]) -> tuple[str, ...]:
-        """The classes to report, out of a model's."""
+        """The classes to report, out of a model's and as it spells them."""
         if self.classes is None:
             return known
         names = self.class_names
         if not names:
             raise InputError(f"classes names no class; the model has {', '.join(known)}")
+        spelt = {name.casefold(): name for name in known}
         for name in names:
-            if name not in known:
+            if name.casefold() not in spelt:
                 raise InputError(f"the model has no class {name!r}; it has {', '.join(known)}")
-        return names
+        return tuple(name if name in known else spelt[name.casefold()] for name in names)
+
+    def asks_for(self, name: str) -> bool:
+        return name in map(str.casefold, self.class_names)

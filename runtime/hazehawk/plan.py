@@ -116,7 +116,7 @@ class Plan:
 
 
 def _merges(options: Options, classes: tuple[str, ...]) -> bool:
-    return PERSON in options.class_names and PERSON not in classes and {*PERSON_KINDS} <= {*classes}
+    return options.asks_for(PERSON) and PERSON not in classes and {*PERSON_KINDS} <= {*classes}
 
 
 def _own_wanted(options: Options, classes: tuple[str, ...]) -> tuple[str, ...]:

@@ -412,3 +412,18 @@ def test_a_debrief_that_cannot_work_is_refused_before_any_work(demo):
     assert "holds vehicle 1, not 2" in refused(*words, "--system-id", 2)
     assert "would overwrite" in refused(*words, "--geojson", demo / "flight.tlog")
     assert "--telemetry" in refused(*words[:2], "--geojson", demo / "a.geojson")
+
+
+def test_messages_of_mavlink_1_which_lack_extensions_are_read():
+    from pymavlink.dialects.v10 import common as first
+
+    link, telemetry = first.MAVLink(None, 1, 1), Telemetry()
+    for message in (
+        link.heartbeat_encode(2, 3, 0, 0, 4),
+        link.gps_raw_int_encode(0, 3, 0, 0, 0, 100, 100, 0, 0, 12),
+        link.distance_sensor_encode(0, 10, 9000, 4200, 0, 0, 25, 0),
+    ):
+        message.pack(link)
+        telemetry.feed(message, 10**9)
+    assert telemetry._flight.ranges_m.last(1.0, 1.0)[1] == 42
+    assert telemetry._flight.gps_errors_m["GPS_RAW_INT"].last(1.0, 1.0)[1] > 0

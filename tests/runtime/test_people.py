@@ -1,5 +1,6 @@
 import json
 
+import cv2
 import numpy as np
 import pytest
 
@@ -45,6 +46,12 @@ def test_person_finds_whom_either_class_finds_and_leaves_cars_alone(image, optio
     assert set(merged.labels) == {"person", "car"} and merged.scores.min() >= 0.5
     assert merged.labels.count("person") >= split.labels.count("pedestrian") > 0
     assert merged.labels.count("car") == split.labels.count("car")
+
+
+def test_classes_add_up_whatever_their_case(tmp_path, image):
+    cv2.imwrite(str(tmp_path / "a.png"), image)
+    record = json.loads(cli("run", tmp_path, "--classes", "Person", "--classes", "CAR").stdout)
+    assert {found["label"] for found in record["detections"]} == {"person", "car"}
 
 
 def test_max_det_counts_merged_people(image):

@@ -106,6 +106,20 @@ def test_auto_restores_a_degraded_frame_with_the_right_stage(pipeline, image, co
     assert Pipeline(**{stage: "off"}).process(degraded).enhanced == ()
 
 
+@pytest.mark.parametrize("level", [0, 40, 128, 255])
+def test_a_blank_frame_is_left_alone(pipeline, level):
+    noise = np.random.default_rng(0).normal(0, 2, (360, 640, 3))
+    assert pipeline.process((level + noise).clip(0, 255).astype(np.uint8)).enhanced == ()
+
+
+@pytest.mark.parametrize("bars", [(14, 0), (60, 0), (0, 80)], ids=str)
+def test_black_bars_do_not_change_what_a_frame_needs(pipeline, image, bars):
+    rows, columns = bars
+    for frame, needed in ((image, ()), (degrade(image, "haze"), ("dehaze",))):
+        boxed = np.pad(frame, ((rows, rows), (columns, columns), (0, 0)))
+        assert pipeline.process(boxed).enhanced == needed
+
+
 def test_a_lamplit_night_is_brightened(pipeline, image):
     night = expose(image, None, draw_lamps(NumpyDice(1), 1, 360, 640), NumpyDice(1))
     assert pipeline.enhance(night).mean() > 1.5 * night.mean()

@@ -14,6 +14,8 @@ from hazehawk_train.flight import conv
 Maps = tuple[Tensor, Tensor, Tensor]  # gain, offset, and the logit that the frame needs them
 _GRID_HW = THUMBNAIL_WH[1] // 8, THUMBNAIL_WH[0] // 8
 _LOG_GAIN = (-1, 3)
+_BAR_LEVELS, _BLANK_LEVELS = 5, 4  # of 255
+_SHUT = 100  # more than any gate's logit
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +68,19 @@ class ExtremesNet(ToneNet):
         rows = THUMBNAIL_WH[1]
         mean, dark, bright = (stacked[:, :, at : at + rows] for at in (0, rows, 2 * rows))
         means = [F.avg_pool2d(panel, 4) for panel in (mean, dark, bright)]
-        return [*means, 1 - F.max_pool2d(1 - dark, 4), F.max_pool2d(bright, 4)]
+        digest = [*means, 1 - F.max_pool2d(1 - dark, 4), F.max_pool2d(bright, 4)]
+        # Black bars would pass for the blacks of a clear scene, so the picture's mean fills them.
+        bars = _bars(bright)
+        picture = 1 - bars
+        share = _mean(picture) + 1e-3
+        return [image * picture + bars * (_mean(image * picture) / share) for image in digest]
+
+    def forward(self, stacked: Tensor) -> Maps:
+        digest = self.digest(stacked)
+        gain, offset, gate_logit = self.estimate(digest)
+        # A white-out or a lens cap holds nothing to restore, and only its noise would grow.
+        spread = (_greatest(digest[0]) + _greatest(1 - digest[0]) - 1).mean(dim=1, keepdim=True)
+        return gain, offset, gate_logit - _SHUT * _below(spread, _BLANK_LEVELS)
 
     def estimate(self, digest: list[Tensor]) -> Maps:
         mean, dark, bright, darkest, brightest = digest
@@ -117,6 +131,22 @@ class MeansNet(ToneNet):
 class _Mean(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         return _mean(features)
+
+
+def _bars(brightest: Tensor) -> Tensor:
+    """1 for the 4x4 cells that touch a row or column of nothing but black, and else 0."""
+    grey = brightest.mean(dim=1, keepdim=True)
+    rows, columns = (
+        _below(F.max_pool2d(grey, line), _BAR_LEVELS)
+        for line in ((1, THUMBNAIL_WH[0]), (THUMBNAIL_WH[1], 1))
+    )
+    rows = F.max_pool2d(rows, (6, 1), (4, 1), (1, 0))
+    return (rows + F.max_pool2d(columns, (1, 6), (1, 4), (0, 1))).clamp(0, 1)
+
+
+def _below(values: Tensor, levels: int) -> Tensor:
+    """From 1 at one level under `levels` to 0 at it."""
+    return (levels - values * 255).clamp(0, 1)
 
 
 def _mean(features: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ def _check_files(config: Config, camera: CameraSettings) -> None:
 def _check_announce(announce: tuple[str, ...], plan: Plan, camera: str) -> None:
     """The default names people in every model's way, so one of its names is enough."""
     classes = plan.wanted if plan.merges else plan.classes
-    unknown = [name for name in announce if name not in classes]
+    unknown = [name for name in announce if name.casefold() not in map(str.casefold, classes)]
     if not unknown or (announce == Mavlink().announce and len(unknown) < len(announce)):
         return
     remedy = f"set announce to some of {', '.join(classes)}, or to []"

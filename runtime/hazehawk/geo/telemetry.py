@@ -221,7 +221,7 @@ class Telemetry:
                 )
         elif kind in ("GPS_RAW_INT", "GPS2_RAW"):
             by_hdop_m = _ERROR_PER_HDOP_M * m.eph / 100 if m.eph < 9999 else 0
-            error_m = 2 * m.h_acc / 1e3 or by_hdop_m or _UNKNOWN_GPS_ERROR_M
+            error_m = 2 * _extra(m, "h_acc") / 1e3 or by_hdop_m or _UNKNOWN_GPS_ERROR_M
             error_m = error_m if m.fix_type >= _FIX_3D else math.nan
             self._flight.gps_errors_m[kind].add(arrived_s, error_m)
         elif kind == "HOME_POSITION":
@@ -233,19 +233,21 @@ class Telemetry:
         flight, kind, sender = self._flight, m.get_type(), m.get_srcComponent()
         if kind == "DISTANCE_SENSOR" and m.orientation == _FACING_DOWN:
             in_range = m.min_distance < m.current_distance < m.max_distance
-            if in_range and m.signal_quality != _NO_SIGNAL:
+            if in_range and _extra(m, "signal_quality") != _NO_SIGNAL:
                 flight.ranges_m.add(arrived_s, m.current_distance / 100)
         elif kind == "CAMERA_FOV_STATUS" and 0 < m.hfov < 180:
-            flight.zooms[m.camera_device_id or sender, True].add(arrived_s, m.hfov)
+            flight.zooms[_extra(m, "camera_device_id") or sender, True].add(arrived_s, m.hfov)
         elif kind == "CAMERA_SETTINGS" and 0 <= m.zoomLevel <= 100:
-            flight.zooms[m.camera_device_id or sender, False].add(arrived_s, m.zoomLevel)
+            flight.zooms[_extra(m, "camera_device_id") or sender, False].add(arrived_s, m.zoomLevel)
         elif kind == "GIMBAL_DEVICE_ATTITUDE_STATUS":
             frame, rotation = m.flags & (_YAW_FROM_VEHICLE | _YAW_FROM_NORTH), _rotation(m.q)
             clear = frame != _YAW_FROM_VEHICLE | _YAW_FROM_NORTH
             if rotation is not None and clear and not m.failure_flags & _GIMBAL_FAULTS:
                 from_north = frame == _YAW_FROM_NORTH if frame else bool(m.flags & _YAW_LOCK)
                 time_s = self._gimbal_time(sender, m.time_boot_ms / 1e3, arrived_s)
-                flight.gimbals[m.gimbal_device_id or sender].add(time_s, (rotation, from_north))
+                flight.gimbals[_extra(m, "gimbal_device_id") or sender].add(
+                    time_s, (rotation, from_north)
+                )
 
     def _gimbal_time(self, sender: int, boot_s: float, arrived_s: float) -> float:
         """A gimbal has its own clock, or none; an autopilot that speaks for it may use either."""
@@ -278,3 +280,8 @@ def _place(lat_e7: int, lon_e7: int) -> Array | None:
     """Autopilots send zeros until they know."""
     known = (lat_e7 or lon_e7) and abs(lat_e7) <= 90e7 and abs(lon_e7) <= 180e7
     return earth.normal_at(lat_e7 / 1e7, lon_e7 / 1e7) if known else None
+
+
+def _extra(message: Message, field: str) -> int:
+    """An extension, which pymavlink's default dialect, MAVLink 1, leaves out. 0 means unknown."""
+    return int(getattr(message, field, 0))

@@ -27,7 +27,7 @@ class _Find:
 
 class Finds:
     def __init__(self, classes: tuple[str, ...], every_s: float) -> None:
-        self._classes, self._every_s = frozenset(classes), every_s
+        self._classes, self._every_s = frozenset(map(str.casefold, classes)), every_s
         self._known: dict[int, _Find] = {}
         self._waiting: deque[_Find] = deque(maxlen=MAX_WAITING)
         self._dropped, self._told_s, self._locates = 0, -math.inf, False
@@ -41,7 +41,7 @@ class Finds:
             number = int(found.track_ids[row])
             if number in self._known:
                 self._known[number].seen_s = now_s
-            if not number or label not in self._classes:
+            if not number or label.casefold() not in self._classes:
                 continue
             find = self._known.setdefault(number, _Find(label, now_s, now_s))
             find.sightings += 1
