@@ -14,7 +14,7 @@ from hazehawk_data.degrade import Dusk, between, log_between
 from hazehawk_train.augment import chance, dusk_noise, quantise
 from hazehawk_train.bank import TorchDice
 
-_GLINT_SHARE, _CAPTION_SHARE = 0.12, 0.15
+_GLINT_SHARE = 0.15
 _REACH = 1.77, 2.8  # the expected greatest of 16 and of 256 normal samples
 
 
@@ -66,14 +66,10 @@ def with_glints(dice: TorchDice, digest: Tensor) -> Tensor:
     mean, dark, bright, darkest, brightest = rounded.clamp(0, 1)
     density = log_between(dice, (0.003, 0.08), batch) * chance(dice, _GLINT_SHARE, batch)
     spots = dice.uniform(batch, 1, height, width) < density
-    middle, reach = dice.uniform(2, batch, 1, 1, 1), between(dice, (0.05, 0.4), batch)
-    line = (dice.ramp(height)[:, None] - middle[0]).abs() < 0.06
-    caption = line & ((dice.ramp(width) - middle[1]).abs() < reach)
-    spots = spots | (caption & chance(dice, _CAPTION_SHARE, batch))
     white = brightest.maximum(between(dice, (0.8, 1.3), batch).clamp(max=1) * spots)
     black = darkest * ~(spots & chance(dice, 0.4, batch))
-    share = dice.uniform(batch, 1, height, width) ** 2 * spots  # of the cell that they touch
+    share = dice.uniform(batch, 1, height, width) ** 3 * spots  # of the cell that they touch
     return torch.stack(
-        [mean.lerp(white, share / 3), dark.lerp(black, share), bright.lerp(white, share),
+        [mean.lerp(white, share / 4), dark.lerp(black, share), bright.lerp(white, share),
          quantise(black), quantise(white)]
     )  # fmt: skip
