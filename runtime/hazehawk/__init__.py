@@ -8,7 +8,7 @@ from hazehawk.picture import Picture
 from hazehawk.pipeline import Pipeline
 from hazehawk.tone import Smoother
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Detections",
     "Frame",

@@ -192,3 +192,15 @@ def test_any_frames_give_each_identity_to_one_box_at_most(seed, ground):
         seen = found(corners[rng.random(60) < rng.choice([0, 0.05, 0.9])])
         ids = tracker.update(seen, time_s, size_wh, thumbnail(Picture.from_array(image))).track_ids
         assert len(ids) == len(seen) and len(set(ids[ids > 0])) == (ids > 0).sum()
+
+
+def test_an_object_keeps_its_identity_when_its_box_swells_and_splits():
+    true, swollen = [700, 250, 726, 276], [700, 250, 726, 296]
+    frames = [[true]] * 20 + [[[700, 250, 726, y]] for y in (282, 288, 294, 296, 296)]
+    tracker = Tracker()
+    for index, boxes in enumerate([*frames, [true, swollen], [true], [true]]):
+        found = Detections(
+            np.float32(boxes), np.ones(len(boxes), "f"), np.zeros(len(boxes), np.intp), ("car",)
+        )
+        ids = tracker.update(found, index / 30, (1280, 720)).track_ids
+    assert ids.tolist() == [1]

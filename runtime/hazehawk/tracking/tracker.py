@@ -47,6 +47,7 @@ _FOLLOW_S = 0.12  # the time constant of the camera's rate
 # Costs are twice a negative log likelihood.
 _MAX_COST, _GATE = 21.0, 12.0
 _LURCH_COST, _CLASS_COST, _YOUTH_COST = 8.0, 3.0, 4.0
+_UNCONFIRMED_COST = 12.0  # it only orders the choosing
 _LOST_COST = 5.0  # of a track unseen for `_ABSENT_S`, whose vagueness then counts for more too
 _EDGE_COST = 8.0  # of one that was crossing the frame's edge outward `_EXIT_S` ago
 _STRAIGHT_COST = 14.0  # the most, however long unseen, for turning up just where it should
@@ -212,7 +213,10 @@ class Tracker:
             + _CLASS_COST * (seen.class_ids[columns] != tracks["class_id"][rows])
             + doubt[rows]
         )
-        order = costs.argsort()[: np.count_nonzero(costs < _MAX_COST)]
+        # A box that came twice starts a track on an object that has one, so new tracks choose late.
+        turns = costs + _UNCONFIRMED_COST * (tracks["id"][rows] == 0)
+        order = np.flatnonzero(costs < _MAX_COST)
+        order = order[turns[order].argsort()]
         pairs: dict[int, int] = {}
         taken, gain = set(), 0.0
         for row, column, cost in zip(
