@@ -199,8 +199,8 @@ def test_an_object_keeps_its_identity_when_its_box_swells_and_splits():
     frames = [[true]] * 20 + [[[700, 250, 726, y]] for y in (282, 288, 294, 296, 296)]
     tracker = Tracker()
     for index, boxes in enumerate([*frames, [true, swollen], [true], [true]]):
-        found = Detections(
+        seen = hazehawk.Detections(
             np.float32(boxes), np.ones(len(boxes), "f"), np.zeros(len(boxes), np.intp), ("car",)
         )
-        ids = tracker.update(found, index / 30, (1280, 720)).track_ids
+        ids = tracker.update(seen, index / 30, (1280, 720)).track_ids
     assert ids.tolist() == [1]
