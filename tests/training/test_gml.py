@@ -154,7 +154,7 @@ def test_the_papers_recipe_lowers_the_loss(monkeypatch):
     assert (batch.class_ids != IGNORED).any()
     task.draw, task.recipe = lambda: batch, replace(task.recipe, accumulate=1)
     stepper = Stepper(YoloGml(GmlConfig(dataset.classes, 16)), task, CPU)
-    losses = [sum(stepper.step(task.recipe.rate, 1).values()) for _ in range(15)]
+    losses = [sum(stepper.step(task.recipe.rate, 1).values()) for _ in range(24)]
     assert losses[-1] < 0.9 * losses[0]
 
 

@@ -221,7 +221,7 @@ def test_two_machines_stay_in_step_stop_together_and_resume(folder, tmp_path):
     processes[1].send_signal(signal.SIGTERM)  # only the follower is told to stop
     said, steps = finished(processes)
     stopped = read_run(homes[0] / "run")[0]
-    assert "add --resume" in said and (stopped.steps, stopped.samples) == (steps, 2 * 32 * steps)
+    assert "add --resume" in said and (stopped.steps, stopped.samples) == (steps, 2 * 96 * steps)
 
     minutes = (stopped.seconds + 1) / 60
     processes = torchrun(spy, *words, "--resume", "--minutes", minutes, machines=homes)

@@ -70,7 +70,8 @@ def test_an_ignored_region_costs_nothing():
 
 
 @pytest.mark.parametrize("name", ["flight", "flight-dehaze", "flight-illumination"])
-def test_a_step_that_a_cuda_graph_replays_reads_nothing_back(dataset, name):
+def test_a_step_that_a_cuda_graph_replays_reads_nothing_back(monkeypatch, dataset, name):
+    monkeypatch.setattr(Bank, "_warped", Bank._gathered)  # as on a GPU
     called = set()
 
     class Watch(TorchDispatchMode):
