@@ -41,18 +41,18 @@ BUNDLES = FLIGHT, "bundle-boxes", "bundle-image", "bundle-diffusion"
 CLAIMED = set()
 
 
-def opens(*samples):
+def opens(*samples, release=RELEASE):
     """The test runs in a folder that holds a copy of these samples, and of no others."""
     patterns = [f"{sample}{tail}" for sample in samples for tail in ("", "/*", ".expected.*")]
-    files = {path for each in patterns for path in RELEASE.glob(each) if path.is_file()}
+    files = {path for each in patterns for path in release.glob(each) if path.is_file()}
     CLAIMED.update(files)
-    return pytest.mark.parametrize("copies", [files], ids=[RELEASE.name], indirect=True)
+    return pytest.mark.parametrize("copies", [files], ids=[release.name], indirect=True)
 
 
 @pytest.fixture(autouse=True)
 def copies(request, tmp_path, monkeypatch):
     for path in getattr(request, "param", ()):
-        copy, content = tmp_path / path.relative_to(RELEASE), path.read_bytes()
+        copy, content = tmp_path.joinpath(*path.relative_to(STORED).parts[1:]), path.read_bytes()
         if path.suffix == ".xz":
             copy, content = copy.with_suffix(""), lzma.decompress(content)
         copy.parent.mkdir(exist_ok=True)
@@ -328,3 +328,13 @@ def test_a_released_client_is_understood_and_gets_the_same_bytes(tmp_path):
     today |= {"camera": feed.name, "frame_id": shot.frame_id, "capture_ns": shot.capture_ns}
     assert_holds(today, then)
     assert b"".join(plane.tobytes() for plane in picture.planes) == pixels
+
+
+@opens("bundle-panels", "panels.safetensors.xz", "frame.png", release=STORED / "0.2.0")
+def test_a_panels_stage_and_its_checkpoint_give_the_maps_that_they_gave():
+    then = json.loads((STORED / "0.2.0/bundle-panels.expected.json").read_text())["gain"]
+    alone = Pipeline(dehaze="bundle-panels", illumination="off", enhance="on", size=160, **CPU)
+    assert_holds(alone.process(frame()).correction.tone.gain.tolist(), then, 2e-3)
+    panels = torch.tensor(np.concatenate(thumbnail_panels(frame()))).permute(2, 0, 1)[None] / 255
+    gain = load_checkpoint("panels.safetensors").model(panels)[0]
+    assert_holds(gain[0].permute(1, 2, 0).tolist(), then, 5e-3)
