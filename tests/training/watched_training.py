@@ -19,7 +19,7 @@ def watched_draw(task):
 def watched_step(stepper, rate, blend):
     losses = step(stepper, rate, blend)
     weights = sum(p.detach().double().abs().sum().item() for p in stepper.model.parameters())
-    batch = batches.pop().sum().item()
+    batch = batches.pop().tolist()
     if rate:  # restoring takes a step that changes nothing
         steps.append({"rate": rate, "weights": weights, "batch": batch})
         Path("steps.json").write_text(json.dumps(steps))
