@@ -1,5 +1,6 @@
 """The daemon with a pretend autopilot and MAVSDK as its ground station, and the debrief after."""
 
+import itertools
 import json
 import queue
 import socket
@@ -47,8 +48,10 @@ def test_a_flight_is_located_told_to_the_pilot_and_replayed(tmp_path, image):
                 link.sendto(pose(time.monotonic()), ("127.0.0.1", port))
                 time.sleep(0.05)
 
+    shifts = itertools.cycle(range(3))  # a picture that repeats would be taken for a frozen camera
+
     def see():
-        client.push(np.roll(image, time.monotonic_ns() % 3, 1))
+        client.push(np.roll(image, next(shifts), 1))
         return client.receive()
 
     def next_message(field):
