@@ -37,33 +37,46 @@ class Camera:
             yield waiting
 
 
+class _Excerpt(Files):
+    """Files whose frames pass through `edit`, so that they take the path that `run` takes."""
+
+    def __init__(self, path: str, edit: Callable[[Iterator[Frame]], Iterator[Frame]]) -> None:
+        super().__init__(path)
+        self._edit = edit
+
+    def frames(self, long_side: int | None = None) -> Iterator[Frame]:
+        return self._edit(super().frames(long_side))
+
+
 def open_runner(job: Job) -> tuple[Runner, dict[str, Any]]:
     plan = Plan.of(Options(**job["options"]))
     stills = arrays(job) if job["interface"] == "array" else []
 
-    def frames(limit: int) -> Iterable[Frame]:
+    def frames() -> Iterator[Frame]:
         if stills:
-            return (
-                Frame(Picture.from_array(a))
-                for a in itertools.islice(itertools.cycle(stills), limit)
-            )
-        long_side = None if plan.options.tile else plan.decode_side
-        return itertools.islice(Files(job["source"]).frames(long_side), limit)
+            return (Frame(Picture.from_array(array)) for array in itertools.cycle(stills))
+        return Files(job["source"]).frames(None if plan.options.tile else plan.decode_side)
 
     if job["subject"] == "decode":
-        return lambda limit, _: _timed(frames(limit), lambda frame: frame.read()), {}
+        return lambda limit, _: _timed(itertools.islice(frames(), limit), Frame.read), {}
     if job["subject"] == "graph":
-        return _graph_floor(plan, next(iter(frames(1))).read())
+        return _graph_floor(plan, next(frames()).read())
     pipeline = Pipeline(**job["options"])
 
     def run(limit: int, trace: bool) -> Iterator[Timing]:
         traces: list[list[Span]] = []
-        source = _traced(frames(limit), traces) if trace else frames(limit)
         camera = Camera(job["fps"]) if job["fps"] else None
+
+        def taken(source: Iterator[Frame]) -> Iterator[Frame]:
+            source = itertools.islice(source, limit)
+            return _traced(source, traces) if trace else source
+
         if camera:
-            results: Iterable[Result] = pipeline.stream(camera.film(source))
+            results: Iterable[Result] = pipeline.stream(camera.film(taken(frames())))
+        elif stills:
+            results = map(pipeline.process, taken(frames()))
         else:
-            results = map(pipeline.process, source) if stills else pipeline.stream(source)
+            results = pipeline.stream(_Excerpt(job["source"], taken))
         for result in results:
             result.record()  # a caller would want it
             spans = traces[result.frame] if trace else None

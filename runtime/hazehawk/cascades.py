@@ -45,7 +45,8 @@ class Cascade(Protocol):
     ) -> Generator[Result | InputError, None, None]:
         """Results in order; a still that does not load gives its error instead.
 
-        `owned` promises that no frame's pixels are written again, so they may be read ahead.
+        `owned` promises that no frame's pixels are written again, so they may be read ahead,
+        and that any thread may fetch the next frame without waiting on anything but a disk.
         """
 
     def correction(self, picture: Picture) -> Correction: ...

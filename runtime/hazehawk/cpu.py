@@ -1,7 +1,7 @@
 """The cascade on a CPU.
 
-For throughput, one thread decodes and estimates the corrections, in order, while single-threaded
-workers each correct and detect a frame of their own. For latency, all cores share one frame.
+For throughput, single-threaded workers each correct and detect a frame of their own; decoding a
+video and estimating its corrections go in order. For latency, all cores share one frame.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from hazehawk.boxes import decode
 from hazehawk.bundle import SPARSE, Precision
 from hazehawk.errors import InputError, attempt
 from hazehawk.frames import Frame, Result
-from hazehawk.overlap import Shelf, read_ahead, usable_cores
+from hazehawk.overlap import Shelf, in_turns, opencv_unthreaded, read_ahead, usable_cores
 from hazehawk.picture import Picture, Pixels, Size
 from hazehawk.plan import Plan
 from hazehawk.tone import (
@@ -35,6 +35,7 @@ from hazehawk.tone import (
 )
 
 _SHAPES_KEPT = 4
+_REUSED_BYTES = 8 << 20
 _SPARSE_FROM_LOGIT = -2.5  # a score of 0.08; below it so many boxes pass that dense is faster
 _UNTOUCHED = Correction(IDENTITY, {})
 
@@ -65,6 +66,9 @@ class CpuCascade:
         self._enhancer_lock = threading.Lock()
         self._shelf: Shelf[tuple[Size, int], _Slot] = Shelf(_SHAPES_KEPT * self._cores)
         self._spread = lru_cache(maxsize=4)(ByteTone)
+        # Once it has freed a block this large, glibc keeps smaller ones for reuse. Until then it
+        # returns each frame's arrays to the kernel, and the next frame faults their pages in again.
+        np.empty(_REUSED_BYTES, np.uint8)
 
     def process(self, frame: Frame) -> Result:
         return self._begin(frame, self._cores)()
@@ -76,9 +80,14 @@ class CpuCascade:
             for frame in frames:
                 yield attempt(partial(self.process, frame))
             return
-        with ThreadPoolExecutor(self._cores, "hazehawk-worker") as pool:
-            begun = (pool.submit(attempt, self._begin(frame, 1)) for frame in frames)
-            with closing(read_ahead(begun, 2 * self._cores + 1)) as futures:
+        jobs = (partial(attempt, self._begin(frame, 1)) for frame in frames)
+        depth = 2 * self._cores + 1
+        with opencv_unthreaded(), ThreadPoolExecutor(self._cores, "hazehawk-worker") as pool:
+            if owned:  # a frame stays in the cache of the core that decoded it
+                yield from in_turns(jobs, pool, depth)
+                return
+            # A caller's source may block, or be bound to a thread, so it gets one of its own.
+            with closing(read_ahead(map(pool.submit, jobs), depth)) as futures:
                 for future in futures:
                     yield future.result()
 

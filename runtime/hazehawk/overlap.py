@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
+
+import cv2
 
 from hazehawk.errors import InputError, attempt
 from hazehawk.frames import Frame, Result
@@ -58,6 +61,44 @@ def read_ahead(items: Iterable[T], depth: int) -> Generator[T, None, None]:
         room.release()
         if thread is not threading.current_thread():
             thread.join(_JOIN_S)
+
+
+def in_turns(
+    jobs: Iterator[Callable[[], T]], pool: Executor, depth: int
+) -> Generator[T, None, None]:
+    """The jobs' results in order. The pool's threads take turns to fetch one, and then run it.
+
+    So `jobs` is advanced on any of them, one at a time, at most `depth` ahead of the consumer.
+    """
+    fetched: queue.SimpleQueue[Future[T | _End]] = queue.SimpleQueue()
+    turn = threading.Lock()
+
+    def work() -> None:
+        outcome: Future[T | _End] = Future()
+        try:
+            with turn:
+                fetched.put(outcome)
+                job = next(jobs, None)
+            outcome.set_result(job() if job else _End(None))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    for _ in range(depth):
+        pool.submit(work)
+    while not isinstance(result := fetched.get().result(), _End):
+        yield result
+        pool.submit(work)
+
+
+@contextmanager
+def opencv_unthreaded() -> Iterator[None]:
+    """While frames fill the cores, OpenCV's own threads only spin. The setting is the process's."""
+    before = cv2.getNumThreads()
+    with ExitStack() as stack:
+        if before > 1:  # of blocks that overlap, only the first has anything to put back
+            cv2.setNumThreads(1)
+            stack.callback(cv2.setNumThreads, before)
+        yield
 
 
 def one_by_one(

@@ -173,6 +173,22 @@ def test_an_abandoned_stream_stops_reading_and_leaves_no_thread(pipeline, image)
     assert threading.active_count() == before
 
 
+def test_a_callers_source_is_read_on_one_thread(pipeline, image):
+    readers = set()
+    assert len(list(pipeline.stream(readers.add(threading.get_ident()) or image for _ in range(9))))
+    assert len(readers) == 1
+
+
+def test_an_abandoned_folder_leaves_no_thread(pipeline, image, tmp_path):
+    for index in range(30):
+        cv2.imwrite(str(tmp_path / f"{index}.jpg"), image)
+    before = threading.active_count(), cv2.getNumThreads()
+    results = pipeline.stream(tmp_path)
+    next(results)
+    results.close()
+    assert (threading.active_count(), cv2.getNumThreads()) == before
+
+
 def test_a_producer_can_fill_an_nv12_picture_in_place(pipeline, image, scene):
     picture = pipeline.input_picture(640, 360, "nv12")
     packed = cv2.cvtColor(image, cv2.COLOR_BGR2YUV_I420)
