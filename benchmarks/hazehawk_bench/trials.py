@@ -8,7 +8,6 @@ from __future__ import annotations
 import json
 import signal
 import socket
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import click
 import cv2
 import numpy as np
 
@@ -169,13 +169,19 @@ def _time_ms(work: Callable[[], object]) -> float:
     return 1e3 * (time.perf_counter() - start_s)
 
 
-if __name__ == "__main__":
+_TRIALS = {trial.__name__: trial for trial in (outages, overload, pushing, soak)}
+
+
+@click.command(help=__doc__)
+@click.argument("names", nargs=-1, type=click.Choice(list(_TRIALS)))
+def main(names: tuple[str, ...]) -> None:
     cv2.setNumThreads(1)  # as in the daemon
-    trials = {trial.__name__: trial for trial in (outages, overload, pushing, soak)}
-    if unknown := set(sys.argv[1:]) - trials.keys():
-        sys.exit(f"there is no trial {unknown.pop()!r}; choose from {', '.join(trials)}")
     report: Figures = {"processor": machine.processor()}
-    for name in sys.argv[1:] or trials:
+    for name in names or _TRIALS:
         with tempfile.TemporaryDirectory() as scratch:
-            report[name] = trials[name](Path(scratch))
+            report[name] = _TRIALS[name](Path(scratch))
     print(json.dumps(report, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -34,10 +34,8 @@ _LEAST_SHARE = 1 / 6  # of the threshold: a box that scores less adds too little
 class PeopleCascade:
     def __init__(self, plan: Plan, open_inner: Callable[[Plan], Cascade]) -> None:
         self._plan, own = plan, plan.selection
-        asked = np.isfinite(own.min_logits)
-        names = tuple(name for name, wanted in zip(own.classes, asked, strict=True) if wanted)
         options = replace(
-            plan.options, classes=names, conf=plan.options.conf * _LEAST_SHARE,
+            plan.options, classes=plan.own_wanted, conf=plan.options.conf * _LEAST_SHARE,
             max_det=MAX_DET_RANGE[1],
         )  # fmt: skip
         doubtful = Selection.of(own.classes, options.conf, options.max_det, PERSON_KINDS)

@@ -59,6 +59,11 @@ class Plan:
         return self.options.wanted(self.classes)
 
     @property
+    def own_wanted(self) -> tuple[str, ...]:
+        """Those of the detector's classes that `wanted` needs."""
+        return _own_wanted(self.options, self.detector.classes)
+
+    @property
     def stages(self) -> tuple[Stage, ...]:
         return (*self.enhancers, self.detector)
 
@@ -116,13 +121,17 @@ class Plan:
 
 
 def _merges(options: Options, classes: tuple[str, ...]) -> bool:
-    return options.asks_for(PERSON) and PERSON not in classes and {*PERSON_KINDS} <= {*classes}
+    return options.asks_for(PERSON) and _splits_people(classes)
+
+
+def _splits_people(classes: tuple[str, ...]) -> bool:
+    return PERSON not in classes and {*PERSON_KINDS} <= {*classes}
 
 
 def _own_wanted(options: Options, classes: tuple[str, ...]) -> tuple[str, ...]:
     """The detector's classes that are needed."""
     if not _merges(options, classes):
-        offered = {*PERSON_KINDS} <= {*classes} and PERSON not in classes and options.class_names
+        offered = _splits_people(classes) and options.class_names  # an error lists it
         return options.wanted((*classes, PERSON) if offered else classes)
     others = tuple(name for name in options.wanted((*classes, PERSON)) if name != PERSON)
     if twice := sorted({*others} & {*PERSON_KINDS}):

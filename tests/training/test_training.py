@@ -130,6 +130,12 @@ def test_fine_tuning_starts_from_the_shipped_weights_and_keeps_their_licence(fol
         train_model("flight-dehaze", folder, tmp_path, resume=True)
 
 
+@pytest.mark.parametrize(("rate", "expected"), [(None, 0.0015), (0.006, 0.006)])
+def test_a_fine_tune_is_gentle_unless_told_otherwise(folder, tmp_path, rate, expected):
+    train_model("flight", folder, tmp_path, Budget(epochs=1), init="flight", rate=rate)
+    assert read_run(tmp_path)[0].rate == expected
+
+
 def test_resuming_takes_a_new_rate_and_never_starts_afresh_over_a_model(folder, tmp_path):
     train_model("flight", folder, tmp_path, Budget(epochs=1), rate=1e-3)
     for rate, expected in ((None, 1e-3), (2e-4, 2e-4)):

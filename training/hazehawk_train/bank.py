@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hazehawk.picture import Floats, Pixels, fit
+from hazehawk.picture import Floats, Pixels, Size, fit
 from hazehawk.progress import track
 from hazehawk_data.dataset import IGNORED, Sample
 
@@ -85,6 +85,13 @@ class Bank:
         view = self._warped if index.device.type == "cpu" else self._gathered
         views, inside = view(index, centre_xy, axes, height, width)
         return views.permute(0, 3, 1, 2).contiguous() / 255, inside
+
+    def anywhere(self, dice: TorchDice, index: Tensor, span_wh: Tensor, size_wh: Size) -> Tensor:
+        """Views of `span_wh` bank pixels, from random places, and mirrored at random."""
+        centre = span_wh / 2 + dice.uniform(len(index), 2) * (self.sizes_wh[index] - span_wh)
+        steps = torch.stack([span_wh[:, 0] / size_wh[0], span_wh[:, 1] / size_wh[1]], dim=1)
+        steps[:, 0] *= torch.where(dice.uniform(len(index)) < 0.5, -1.0, 1.0)
+        return self.view(index, centre, steps.diag_embed(), size_wh[1], size_wh[0])[0]
 
     def _warped(
         self, index: Tensor, centre_xy: Tensor, axes: Tensor, height: int, width: int

@@ -33,7 +33,10 @@ _AMOUNT = click.FloatRange(0, 1e6, min_open=True)
 @click.option("--resume", is_flag=True, help="Go on with the run in --out.")
 @click.option("--init", metavar="NAME|CHECKPOINT", help="Fine-tune these weights.")
 @click.option(
-    "--rate", type=_AMOUNT, metavar="X", help="The peak learning rate, if not the recipe's."
+    "--rate",
+    type=_AMOUNT,
+    metavar="X",
+    help="The peak learning rate: by default the recipe's, or a quarter of quick's with --init.",
 )
 @click.option("--recipe", metavar="NAME", help="quick by default; paper is a paper's own.")
 @click.option(

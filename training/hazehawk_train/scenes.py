@@ -17,15 +17,11 @@ def draw_views(
 ) -> Tensor:
     """Mirrored at random. With `step`, bank pixels per pixel; else most of a frame, stretched."""
     batch, size = len(index), bank.sizes_wh[index]
-    view = size.new_tensor(size_wh)
     if step:
-        span = (view * between(dice, step, batch).view(-1, 1)).minimum(size)
+        span = (size.new_tensor(size_wh) * between(dice, step, batch).view(-1, 1)).minimum(size)
     else:
         span = size * (1 - 0.5 * dice.uniform(batch, 1) ** 2) * (1 - 0.2 * dice.uniform(batch, 2))
-    centre = span / 2 + dice.uniform(batch, 2) * (size - span)
-    steps = span / view
-    steps[:, 0] *= torch.where(dice.uniform(batch) < 0.5, -1.0, 1.0)
-    views, _ = bank.view(index, centre, steps.diag_embed(), size_wh[1], size_wh[0])
+    views = bank.anywhere(dice, index, span, size_wh)
     return torch.clamp(views.contiguous() * log_between(dice, (0.97, 1.08), batch, 3), 0, 1)
 
 

@@ -30,6 +30,7 @@ log = logging.getLogger("hazehawk.train")
 
 DEFAULT_BUDGET = Budget(minutes=40)
 SET_ASIDE = 0.05
+_FINE_TUNING_SHARE = 0.25  # of the rate from scratch, which would wipe out what `init` knows
 
 
 def train_model(
@@ -104,6 +105,8 @@ def train_model(
             else:
                 epochs = task.recipe.epochs
                 run.budget = Budget(epochs=epochs) if epochs else DEFAULT_BUDGET
+                if init and run.recipe == DEFAULT_RECIPE:
+                    run.rate = run.rate or _FINE_TUNING_SHARE * task.recipe.rate
                 if task.recipe.teacher:
                     start = _taught(start, load_checkpoint(task.recipe.teacher))
             run.budget = budget or run.budget

@@ -85,15 +85,12 @@ class ToneTask:
 
     def _digests(self, model: ToneNet, bank: Bank, count: int) -> tuple[Tensor, Tensor]:
         """Of random views, and which of them are of real night."""
-        dice, (width, height) = self._dice, SAMPLES_WH
+        dice = self._dice
         index = dice.choose(torch.ones_like(bank.is_night), count)
         size = bank.sizes_wh[index]
         span = size * (1 - 0.6 * dice.uniform(count, 1) ** 3) * (1 - 0.25 * dice.uniform(count, 2))
-        centre = span / 2 + dice.uniform(count, 2) * (size - span)
-        mirror = torch.where(dice.uniform(count) < 0.5, -1.0, 1.0)
-        axes = torch.stack([span[:, 0] / width * mirror, span[:, 1] / height], dim=1).diag_embed()
         parts = (
-            panels.thumbnail_panels(bank.view(index[at], centre[at], axes[at], height, width)[0])
+            panels.thumbnail_panels(bank.anywhere(dice, index[at], span[at], SAMPLES_WH))
             for at in (slice(start, start + 16) for start in range(0, count, 16))
         )
         digests = torch.cat([torch.stack(model.digest(part)) for part in parts], dim=1)
