@@ -60,8 +60,12 @@ def decode_grid(grid: Floats, selection: Selection, content_wh: Size, frame_wh: 
             f"the bundle names {class_count} classes; its detector has {grid.shape[2] // 4 - 4}"
         )
     positions = grid.reshape(-1, grid.shape[2])
-    passed = np.flatnonzero(positions[:, : 4 * class_count] >= np.tile(selection.min_logits, 4))
-    position, channel = np.divmod(passed, 4 * class_count)
+    # Whole rows compare several times as fast as each position's logits apart.
+    floors = np.concatenate([*[selection.min_logits] * 4, np.full(16, np.inf, np.float32)])
+    passed = np.flatnonzero(
+        grid.reshape(len(grid), columns * len(floors)) >= np.tile(floors, columns)
+    )
+    position, channel = np.divmod(passed, len(floors))
     logits = positions[position, channel]
     best = np.argsort(-logits, kind="stable")[:MAX_CANDIDATES]
     position, logits = position[best], logits[best]

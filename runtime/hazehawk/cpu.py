@@ -71,7 +71,7 @@ class CpuCascade:
         np.empty(_REUSED_BYTES, np.uint8)
 
     def process(self, frame: Frame) -> Result:
-        return self._begin(frame, self._cores)()
+        return self._begin(frame, self._cores, owned=True)()
 
     def stream(
         self, frames: Iterable[Frame], *, owned: bool
@@ -80,7 +80,7 @@ class CpuCascade:
             for frame in frames:
                 yield attempt(partial(self.process, frame))
             return
-        jobs = (partial(attempt, self._begin(frame, 1)) for frame in frames)
+        jobs = (partial(attempt, self._begin(frame, 1, owned=owned)) for frame in frames)
         depth = 2 * self._cores + 1
         with opencv_unthreaded(), ThreadPoolExecutor(self._cores, "hazehawk-worker") as pool:
             if owned:  # a frame stays in the cache of the core that decoded it
@@ -100,22 +100,31 @@ class CpuCascade:
     def close(self) -> None:
         self._shelf.clear()
 
-    def _begin(self, frame: Frame, threads: int) -> Callable[[], Result]:
+    def _begin(self, frame: Frame, threads: int, *, owned: bool) -> Callable[[], Result]:
         """Do what needs the frames' order or the caller's pixels, and return the rest."""
         picture = frame.picture
         if not isinstance(picture, Picture):
-            return lambda: self._begin(frame.loaded(), threads)()
-        start_ns = time.monotonic_ns()
-        image = self._plan.scaled(picture)
-        if image is picture.planes[0]:
-            image = image.copy()  # the source may fill its buffer again
-        frame.note("scale", start_ns)
+            return lambda: self._begin(frame.loaded(), threads, owned=True)()
+        image = None
+
+        def scaled() -> Pixels:
+            nonlocal image
+            if image is None:
+                start_ns, image = time.monotonic_ns(), self._plan.scaled(picture)
+                image = image.copy() if image is picture.planes[0] and not owned else image
+                frame.note("scale", start_ns)
+            return image
+
+        if not owned:  # the source may fill its buffer again
+            scaled()
         correction = None
         if frame.smoother and self._enhancers:
-            correction = frame.smoother.follow(image, frame.time_s, partial(self._estimate, frame))
+            correction = frame.smoother.follow(
+                picture, frame.time_s, lambda: self._estimate(frame, scaled())
+            )
             if correction.stages:  # here once, or each worker would spread the same maps
-                self._spread(correction.tone, (image.shape[1], image.shape[0]))
-        return partial(self._finish, frame, picture, image, correction, threads)
+                self._spread(correction.tone, self._plan.content_wh(picture.size_wh))
+        return lambda: self._finish(frame, picture, scaled(), correction, threads)
 
     def _finish(
         self,

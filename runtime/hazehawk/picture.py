@@ -22,6 +22,7 @@ ColourMatrix = Literal["bt601", "bt709", "bt2020"]
 
 MAX_PIXELS = 128_000_000
 MAX_SIDE = 32_000
+_SAMPLE_WH = (256, 24)
 _RED_BLUE_LUMA = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722), "bt2020": (0.2627, 0.0593)}
 
 
@@ -178,6 +179,11 @@ class Picture:
             return planes[0]
         colours = yuv_to_bgr(self.matrix, self.full_range)
         return cast(Pixels, cv2.transform(cv2.merge(planes), colours))
+
+    def level(self) -> float:
+        """The mean of blue, green and red, from a sample that is quick to take at any size."""
+        rows = tuple(plane[:: max(1, len(plane) // _SAMPLE_WH[1])] for plane in self.planes)
+        return sum(cv2.mean(replace(self, planes=rows).bgr(_SAMPLE_WH))) / 3
 
 
 def _byte_shape(plane: Any) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from typing import cast
 import cv2
 import numpy as np
 
-from hazehawk.picture import Floats, Pixels, Size, resize
+from hazehawk.picture import Floats, Picture, Pixels, Size, resize
 
 THUMBNAIL_WH = (96, 64)
 PANELS_WH = (THUMBNAIL_WH[0], 3 * THUMBNAIL_WH[1])
@@ -140,15 +140,15 @@ class Smoother:
         self._time_s = self._level = 0.0
 
     def follow(
-        self, image: Pixels, time_s: float, estimate: Callable[[Pixels], Correction]
+        self, picture: Picture, time_s: float, estimate: Callable[[], Correction]
     ) -> Correction:
         """The frame's correction: the same object for as long as the maps are fresh."""
-        level = sum(cv2.mean(image[::16])) / 3 + 2
+        level = picture.level() + 2
         cut = max(level / self._level, self._level / level) > CUT_RATIO if self._level else True
         elapsed_s, held = time_s - self._time_s, self._held
         if held and not cut and 0 <= elapsed_s < _REFRESH_S:
             return held
-        fresh = estimate(image)
+        fresh = estimate()
         if not fresh.finite:
             return fresh
         if held and not cut:

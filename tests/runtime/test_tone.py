@@ -2,6 +2,7 @@ import cv2
 import numpy as np
 import pytest
 
+from hazehawk.picture import Picture
 from hazehawk.tone import IDENTITY, ByteTone, Correction, Smoother, Tone, thumbnail_panels
 
 
@@ -38,6 +39,13 @@ def test_bands_and_bytes_match_the_plain_formula(image, seed):
     assert np.abs(out - expected).mean() < 1.5
 
 
+def test_a_pictures_level_is_its_mean_in_any_layout(image):
+    y, u, v = np.split(cv2.cvtColor(image, cv2.COLOR_BGR2YUV_I420).ravel(), [230400, 288000])
+    y, u, v = y.reshape(360, 640), u.reshape(180, 320), v.reshape(180, 320)
+    for planes in ((image,), (y, u, v), (y, np.dstack([u, v]))):
+        assert Picture.from_planes(*planes).level() == pytest.approx(image.mean(), rel=0.02)
+
+
 @pytest.mark.parametrize(
     ("level", "time_s", "gain"),
     [(100, 0.03, 1), (100, 0.7, 1 + 2 * (1 - np.exp(-1))), (100, -5, 3), (40, 0.03, 3)],
@@ -46,7 +54,8 @@ def test_bands_and_bytes_match_the_plain_formula(image, seed):
 def test_a_video_follows_a_new_estimate(level, time_s, gain):
     def follow(level, time_s, gain):
         estimate = Correction(Tone(IDENTITY.gain * gain, IDENTITY.offset), {"dehaze": 1.0})
-        return smoother.follow(np.full((4, 4, 3), level, np.uint8), time_s, lambda _: estimate)
+        picture = Picture.from_array(np.full((4, 4, 3), level, np.uint8))
+        return smoother.follow(picture, time_s, lambda: estimate)
 
     smoother = Smoother()
     follow(100, 0, 1)

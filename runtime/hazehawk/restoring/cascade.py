@@ -106,12 +106,12 @@ class RestoringCascade:
         return Restoration(IDENTITY, weights, steps=tuple(steps)), image
 
     def _estimate(self, stage: Stage, frame: Frame, image: Pixels) -> Correction:
-        estimate = partial(_estimated, self._maps[stage.name])
+        estimate = partial(_estimated, self._maps[stage.name], image)
         if frame.smoother:
             own = self._smoothers.setdefault(frame.smoother, defaultdict(Smoother))[stage.name]
-            maps = own.follow(image, frame.time_s, estimate)
+            maps = own.follow(Picture.from_array(image), frame.time_s, estimate)
         else:
-            maps = estimate(image)
+            maps = estimate()
         if not maps.finite:
             raise NotFiniteError(f"the {stage.name} stage gave values that are not finite")
         return maps
