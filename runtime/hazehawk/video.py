@@ -80,11 +80,11 @@ def read_video(path: Path) -> Iterator[Frame]:
         smoother, turn, start_s, time_s, count = Smoother(), None, None, -period_s, 0
         for decoded in _decode(container, stream, read, faults):
             turn = turn or _Turn.of(decoded)
-            if decoded.pts is None:
+            if (stamp_s := decoded.time) is None:
                 time_s += period_s
             else:
-                start_s = decoded.time if start_s is None else start_s
-                time_s = decoded.time - start_s
+                start_s = stamp_s if start_s is None else start_s
+                time_s = stamp_s - start_s
             yield Frame(to_picture(decoded, turn, str(path)), path.name, count, time_s, smoother)
             count += 1
         if cause := missing_end(path, container, stream, read, period_s):
