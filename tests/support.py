@@ -73,12 +73,14 @@ def write_video(
 ):
     """`colour` is FFmpeg's colour space and range; `turn` its display rotation and mirroring."""
     with av.open(str(path), "w", options=muxer or {}) as container:
-        options = {"crf": "14", "preset": "ultrafast", "x265-params": "log-level=none"}
-        stream = container.add_stream(codec, 25, options if codec.startswith("libx") else {})
-        stream.height, stream.width = images[0].shape[:2]
-        stream.pix_fmt, stream.bit_rate = pix_fmt, 8_000_000
-        stream.codec_context.time_base = Fraction(1, 1000 if times_ms else 25)
-        stream.codec_context.colorspace, stream.codec_context.color_range = colour
+        options = {"crf": "14", "preset": "ultrafast"} if codec.startswith("libx") else {}
+        options |= {"x265-params": "log-level=none"} if codec == "libx265" else {}
+        stream = container.add_stream(codec, 25, options)
+        encoder = stream.codec_context
+        encoder.height, encoder.width = images[0].shape[:2]
+        encoder.pix_fmt, encoder.bit_rate = pix_fmt, 8_000_000
+        encoder.time_base = Fraction(1, 1000 if times_ms else 25)
+        encoder.colorspace, encoder.color_range = colour
         if turn:
             stream.set_display_rotation(turn[0], hflip=turn[1])
         for index, image in enumerate(images):
@@ -87,10 +89,7 @@ def write_video(
                 dst_colorspace="ITU709" if colour[0] == 1 else "ITU601",
                 dst_color_range=colour[1],
             )
-            frame.pts, frame.time_base = (
-                times_ms[index] if times_ms else index,
-                stream.codec_context.time_base,
-            )
+            frame.pts, frame.time_base = times_ms[index] if times_ms else index, encoder.time_base
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path

@@ -90,7 +90,8 @@ class VideoWriter(ExitStack):
         import av
 
         container, stream = self._output = self._output or self._open(*image_bgr.shape[1::-1])
-        below, right = stream.height - image_bgr.shape[0], stream.width - image_bgr.shape[1]
+        codec = stream.codec_context
+        below, right = codec.height - image_bgr.shape[0], codec.width - image_bgr.shape[1]
         padded = cv2.copyMakeBorder(image_bgr, 0, below, 0, right, cv2.BORDER_CONSTANT)
         frame = av.VideoFrame.from_ndarray(cv2.cvtColor(padded, cv2.COLOR_BGR2YUV_I420), "yuv420p")  # type: ignore[arg-type]
         pts = round(time_s * _TICKS_PER_S)
@@ -115,10 +116,11 @@ class VideoWriter(ExitStack):
         container = self.enter_context(av.open(file, "w", VIDEO_FORMATS[self._path.suffix.lower()]))
         options = {"preset": "superfast", "crf": str(self._quality), "bf": "0"}
         stream = container.add_stream("libx264", 30, options)
-        stream.width, stream.height = width + width % 2, height + height % 2
-        stream.pix_fmt, stream.codec_context.thread_type = "yuv420p", "FRAME"
-        stream.time_base = stream.codec_context.time_base = Fraction(1, _TICKS_PER_S)
-        stream.codec_context.colorspace, stream.codec_context.color_range = 6, 1  # BT.601, limited
+        codec = stream.codec_context
+        codec.width, codec.height = width + width % 2, height + height % 2
+        codec.pix_fmt, codec.thread_type = "yuv420p", "FRAME"
+        stream.time_base = codec.time_base = Fraction(1, _TICKS_PER_S)
+        codec.colorspace, codec.color_range = 6, 1  # BT.601, limited
         self.callback(lambda: self._mux(container, stream.encode()))
         return container, stream
 
