@@ -28,6 +28,6 @@ gpu-check:
 	.venv/bin/pip install -q -e .
 	touch $@
 
-.venv/.dev: pyproject.toml | .venv/bin/python
-	.venv/bin/pip install -q -e '.[dev]' 'torch==2.13.0'
+.venv/.dev: pyproject.toml .ci/constraints.txt | .venv/bin/python
+	.venv/bin/pip install -q -e '.[dev]' 'torch==2.13.0' -c .ci/constraints.txt
 	touch $@
