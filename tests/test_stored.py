@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 
-from hazehawk import Frame, Options, Picture, Pipeline, wire
+from hazehawk import Frame, Options, Picture, Pipeline, memfd, wire
 from hazehawk.backends.onnxruntime import OnnxRuntimeRunner
 from hazehawk.bundle import load_bundle, write_bundle
 from hazehawk.cuda.cascade import CudaCascade
@@ -308,9 +308,9 @@ def test_a_released_client_is_understood_and_gets_the_same_bytes(tmp_path):
     client.settimeout(10)
     serving = threading.Thread(target=Pushers({feed.name: feed}).serve, args=[daemon])
     serving.start()
-    with daemon, client, open(os.memfd_create("slot", os.MFD_ALLOW_SEALING), "wb", 0) as slot:
+    with daemon, client, open(memfd.create("slot"), "wb", 0) as slot:
         slot.write(pixels)
-        fcntl.fcntl(slot, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        fcntl.fcntl(slot, 1033, 2)  # F_ADD_SEALS, with only the F_SEAL_SHRINK that is required
         while sent:
             kind, length = wire.read_header(sent, wire.MAX_REQUEST)
             end = wire.HEADER.size + length

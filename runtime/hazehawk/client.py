@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import math
 import mmap
@@ -16,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from hazehawk import wire
+from hazehawk import memfd, wire
 from hazehawk.checks import check_range
 from hazehawk.errors import InputError
 from hazehawk.picture import Picture, Pixels, carve, plane_shapes
@@ -129,9 +128,9 @@ class Client:
         self.close()
 
     def _share(self, slot: int, size: int) -> Pixels:
-        with open(os.memfd_create("hazehawk", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "rb") as file:
+        with open(memfd.create("hazehawk"), "rb") as file:
             os.ftruncate(file.fileno(), size)
-            fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            memfd.seal_size(file.fileno())
             self._send(wire.message(wire.Kind.SLOT, wire.SLOT.pack(slot)), file.fileno())
             return np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import logging
 import math
 import mmap
@@ -16,7 +15,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from hazehawk import wire
+from hazehawk import memfd, wire
 from hazehawk.daemon.listener import peer_name
 from hazehawk.errors import InputError
 from hazehawk.live.feed import Feed
@@ -159,7 +158,7 @@ def _exactly(client: socket.socket, size: int) -> bytes:
 def _mapped(descriptor: int) -> mmap.mmap:
     """Only sealed memory is safe: reading a file that has shrunk would kill the daemon."""
     with suppress(OSError):
-        sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+        sealed = memfd.cannot_shrink(descriptor)
         if sealed and 0 < (size := os.fstat(descriptor).st_size) <= wire.MAX_SLOT_BYTES:
             return mmap.mmap(descriptor, size, prot=mmap.PROT_READ)
     raise InputError(

@@ -11,6 +11,7 @@ from mcap.data_stream import RecordBuilder
 from mcap.records import DataEnd, Footer
 from mcap.writer import MCAP0_MAGIC, Writer
 
+from hazehawk import memfd
 from hazehawk.daemon import ros
 
 VERSION = 1
@@ -51,7 +52,7 @@ class Segment:
         if path:
             self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o640)
         else:
-            self._file = os.memfd_create("hazehawk-rehearsal")
+            self._file = memfd.create("hazehawk-rehearsal")
         self._pending, self._unsynced, self._reserved = _Pending(), 0, 0
         self._channels: dict[str, int] = {}
         self._writer = Writer(self._pending)

@@ -1,6 +1,5 @@
 """Pushing frames and subscribing, against the real daemon."""
 
-import fcntl
 import grp
 import os
 import random
@@ -16,7 +15,7 @@ import numpy as np
 import pytest
 
 import hazehawk
-from hazehawk import InputError, Picture
+from hazehawk import InputError, Picture, memfd
 from hazehawk.client import Client
 from hazehawk_bench.rig import PATIENCE_S, Served, camera_table, next_status, until
 from support import records, refused
@@ -47,15 +46,16 @@ def frame(slot=0, size=(64, 48), offset=0, pitch=192, layout=0, capture_ns=0):
     return message(4, struct.pack("<QqIIIBBBx6I", *fields))
 
 
-def raw_client(daemon, content=bytes(64 * 48 * 3), seals=fcntl.F_SEAL_SHRINK):
+def raw_client(daemon, content=bytes(64 * 48 * 3), sealed=True):
     client = socket.socket(socket.AF_UNIX)
     client.settimeout(PATIENCE_S)
     client.connect(str(daemon.frames_path))
     client.sendall(message(1, b"rogue"))
     assert client.recv(12) == message(2)
-    with open(os.memfd_create("slot", os.MFD_ALLOW_SEALING), "wb", buffering=0) as memory:
+    with open(memfd.create("slot"), "wb", buffering=0) as memory:
         memory.write(content)
-        fcntl.fcntl(memory, fcntl.F_ADD_SEALS, seals)
+        if sealed:
+            memfd.seal_size(memory.fileno())
         socket.send_fds(client, [message(3, bytes(4))], [memory.fileno()])
     return client
 
@@ -154,7 +154,7 @@ def test_an_old_frame_is_called_late(daemon, image):
 def test_a_faulty_client_is_told_why_and_costs_one_log_line(daemon, image, sent, cause):
     count = daemon.log.count("Hung up")
     with connect(daemon) as healthy:
-        with raw_client(daemon, seals=fcntl.F_SEAL_SHRINK if sent else 0) as client:
+        with raw_client(daemon, sealed=bool(sent)) as client:
             if sent:
                 client.sendall(sent)
                 client.shutdown(socket.SHUT_WR)
