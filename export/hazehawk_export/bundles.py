@@ -30,20 +30,22 @@ def export_bundle(
     """A bundle of these checkpoints' stages, and unless `alone` `flight`'s for the rest."""
     check_paths(out, calibration)
     stages: dict[StageName, tuple[Stage, Checkpoint]] = {}
+    shipped: dict[StageName, bytes] = {}
     for source in checkpoints:
         checkpoint = load_checkpoint(source) if isinstance(source, str) else source
         stage = _stage(checkpoint)
         if stage.name in stages:
             raise InputError(f"{source} is a second {stage.name} stage; a bundle holds one")
         if source == checkpoint.name and stage.contract == GRID:
-            # Its ranges were measured when the shipped bundle was made.
-            stage = replace(stage, ranges=load_bundle("flight")[stage.name].ranges)
+            # Ranges go by tensors' names, which change with PyTorch, so they keep their graph.
+            stage = load_bundle("flight")[stage.name]
+            shipped[stage.name] = stage.graphs["fp32"].read()
         stages[stage.name] = stage, checkpoint
     if alone and "detect" in stages:
         raise InputError("--alone is for enhancers; leave it out for a detector")
     # The enhancers take a thermal frame for haze or dusk, and cost it accuracy.
     is_grey = "detect" in stages and stages["detect"][1].greyscale
-    graphs = [(stage, _graph(checkpoint)) for stage, checkpoint in stages.values()]
+    graphs = [(stage, shipped.get(stage.name) or _graph(c)) for stage, c in stages.values()]
     assemble(graphs, out, calibration, fill=not (is_grey or alone))
 
 

@@ -14,17 +14,27 @@ from support import ROOT, cli, refused, share_found, write_visdrone
 
 
 def test_the_shipped_checkpoints_export_to_the_shipped_bundle(tmp_path, scene):
-    export_bundle(["flight", "flight-dehaze", "flight-illumination"], tmp_path)
+    export_bundle([load_checkpoint("flight"), "flight-dehaze", "flight-illumination"], tmp_path)
     image = np.vstack(thumbnail_panels(scene.read().bgr()))
     fresh, shipped = load_bundle(tmp_path), load_bundle("flight")
     for name in STAGES:
-        assert fresh[name].graphs.keys() == shipped[name].graphs.keys()
+        assert fresh[name].graphs.keys() == shipped[name].graphs.keys() - {"int8"}
         outputs = [
             OnnxRuntimeRunner(b[name].graph("fp32").read(), (96, 192), 1)(image)
             for b in (fresh, shipped)
         ]
         np.testing.assert_allclose(*outputs, rtol=0.01, atol=0.05)
     assert not any(str(ROOT).encode() in path.read_bytes() for path in tmp_path.iterdir())
+
+
+def test_flight_by_name_keeps_its_int8_graph_under_any_pytorch(tmp_path, scene):
+    export_bundle(["flight"], tmp_path)
+    fresh, shipped = (
+        Pipeline(model, backend="onnxruntime", precision="int8").detect(scene.read())
+        for model in (tmp_path, "flight")
+    )
+    assert len(shipped) > 10
+    np.testing.assert_allclose(fresh.boxes_xyxy, shipped.boxes_xyxy, atol=0.01)
 
 
 def test_calibration_gives_a_working_int8_bundle(tmp_path, scene):
