@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# ONNX Runtime and TensorRT have no build for a Python newer than .python-version's.
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 SOURCES := runtime:data:training:engines:export:benchmarks
 
 .PHONY: demo test lint gpu-check
@@ -18,6 +19,7 @@ lint: .venv/.dev
 	.venv/bin/mypy
 
 # Installs nothing, so it runs offline, with whichever Python has a GPU backend.
+gpu-check: PYTHON = python3
 gpu-check:
 	PYTHONPATH=$(SOURCES):$$PYTHONPATH $(PYTHON) -m hazehawk_bench.gpu_check $(ARGS)
 
@@ -29,5 +31,5 @@ gpu-check:
 	touch $@
 
 .venv/.dev: pyproject.toml .ci/constraints.txt | .venv/bin/python
-	.venv/bin/pip install -q -e '.[dev]' 'torch==2.13.0' -c .ci/constraints.txt
+	.venv/bin/pip install -q -e '.[dev]' -c .ci/constraints.txt
 	touch $@

@@ -13,7 +13,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.12"
+          python-version-file: .python-version
       - run: pip install '.[tensorrt-rtx]'
       - run: >-
           hazehawk build flight --precision ${{ matrix.precision }}

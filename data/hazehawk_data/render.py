@@ -122,7 +122,7 @@ def _populate(rng: np.random.Generator) -> list[_Actor]:
                 along += length + rng.uniform(1.5, 12 if axis else 34)
         for along in rng.uniform(0, town.TOWN_M, 0 if axis else 16):
             across = street + sense * rng.uniform(town.KERB_M + 1, town.PLOT_M - 0.8)
-            add("pedestrian", axis, along, across, rng.choice((-1, 1)), rng.uniform(0.8, 1.6))
+            add("pedestrian", axis, along, across, int(rng.choice((-1, 1))), rng.uniform(0.8, 1.6))
     return actors
 
 

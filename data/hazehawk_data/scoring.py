@@ -80,7 +80,7 @@ def score_detections(
     table = evaluation.eval["precision"][..., 0]  # IoU, recall, class, size; -1 without objects
 
     def mean(cells: Floats) -> float | None:
-        return percent(cells[cells >= 0].mean()) if (cells >= 0).any() else None
+        return percent(float(cells[cells >= 0].mean())) if (cells >= 0).any() else None
 
     tally = sum((Tally.of(found[found.scores >= conf], s) for found, s in outcomes), Tally())
     return {

@@ -164,9 +164,9 @@ def to_picture(frame: av.VideoFrame, turn: _Turn | None = None, name: str = "a f
     planar = _PLANAR_YUV.fullmatch(frame.format.name)
     if planar:
         bits = int(planar[1] or 8)
-        planes = []
+        planes: list[Any] = []
         for plane in frame.planes[:3]:
-            samples = np.frombuffer(plane, np.uint8 if bits == 8 else np.uint16)  # type: ignore[call-overload]
+            samples: Any = np.frombuffer(plane, np.uint8 if bits == 8 else np.uint16)
             rows = samples.reshape(plane.height, -1)[:, : plane.width]
             planes.append(rows if bits == 8 else cv2.convertScaleAbs(rows, alpha=2 ** (8 - bits)))
     else:

@@ -69,7 +69,7 @@ class Slot:
             device.pin(report.itemsize),
             device.allocate(report.itemsize),
         )
-        self._job_bytes = memoryview(np.asarray(self._job_host.host))  # type: ignore[arg-type]
+        self._job_bytes = memoryview(np.asarray(self._job_host.host))
         view = np.asarray(self._report_host.host).view(report)
         self._head = np.asarray(self._report_host.host)[:8].view(np.int32)
         self._correction = [view["correction"][name][0] for name in ("gain", "offset", "weights")]

@@ -60,7 +60,7 @@ def stepped(normal: Array, north_east_m: Array, alt_m: float) -> Array:
 def steps_to(normal: Array, others: Array, alt_m: float) -> Array:
     """Metres north and east to other places nearby."""
     axes = _per_metre(normal, alt_m)
-    return cast(Array, (others - normal) @ axes.T / (axes**2).sum(axis=1))
+    return (others - normal) @ axes.T / (axes**2).sum(axis=1)
 
 
 def _per_metre(normal: Array, alt_m: float) -> Array:

@@ -68,7 +68,8 @@ class Camera:
         )  # fmt: skip
         result, options = self._pipeline.process(frame), self._options
         found = result.detections
-        full = len(found) >= self._pipeline.options.max_det and found.scores.min() >= options.conf
+        full = len(found) >= self._pipeline.options.max_det
+        full = full and bool(found.scores.min() >= options.conf)
         if options != self._pipeline.options:
             found = found[self._wanted[found.class_ids] & (found.scores >= options.conf)]
             found, full = found[: options.max_det], full or len(found) >= options.max_det

@@ -100,7 +100,7 @@ def test_black_frozen_and_stuck_cameras_say_so_and_hold_up_nothing(tmp_path):
         next_status(heard, "ok", source="moving", width=320)
         next_status(heard, "no_video", source="stuck")
         until(lambda: "nosuchelement" in daemon.health()["cameras"]["broken"]["fault"])
-        assert "UnicodeError" in daemon.health()["cameras"]["misspelt"]["fault"]
+        assert "cannot be opened (Unicode" in daemon.health()["cameras"]["misspelt"]["fault"]
         assert "No such file" in daemon.health()["cameras"]["unplugged"]["fault"]
         assert "frozen" not in {r["status"] for _, r in heard if r["source"] == "moving"}
         daemon.process.terminate()

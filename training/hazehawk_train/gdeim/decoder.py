@@ -79,7 +79,7 @@ class Selector(nn.Module):
 
     def best(self, cells: Queries, count: int) -> Queries:
         scores = cells.logits.detach().amax(dim=-1)
-        index = scores.topk(torch.sym_min(count, scores.shape[1]), dim=1).indices  # type: ignore[no-untyped-call]
+        index = scores.topk(torch.sym_min(count, scores.shape[1]), dim=1).indices
         return self.propose(Queries(*(pick(part, index) for part in cells)))
 
 
