@@ -145,7 +145,8 @@ def test_a_folder_that_is_unusable_at_the_start_stops_only_the_recording(tmp_pat
         flying = fly(daemon, image, range(10_000), 0.1)
         assert next(flying)["detections"] and daemon.health()["recording"]["status"] == "failing"
         (tmp_path / "flights").unlink()
-        until(lambda: next(flying) and daemon.health()["recording"]["bytes"])
+        # The first sync may fall between a record and its frame.
+        until(lambda: next(flying) and daemon.health()["recording"]["bytes"] > 50_000)
     assert list(read(tmp_path.rglob("*.mcap"), "/image/compressed"))
 
 
