@@ -129,7 +129,7 @@ def test_a_full_disk_costs_one_log_line_and_recording_resumes(tmp_path, image):
             resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (size, -1))
 
         flying = fly(daemon, image, range(10_000), 0.05)
-        until(lambda: next(flying) and daemon.health()["recording"]["bytes"])
+        until(lambda: next(flying) and daemon.health()["recording"]["bytes"] > 10_000)
         limit_files(daemon.health()["recording"]["bytes"] + 2000)
         until(lambda: next(flying) and daemon.health()["recording"]["status"] == "failing")
         assert next(flying)["detections"] and 0 in recorded_ids(tmp_path)
