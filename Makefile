@@ -1,5 +1,3 @@
-# ONNX Runtime and TensorRT have no build for a Python newer than .python-version's.
-PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 SOURCES := runtime:data:training:engines:export:benchmarks
 
 .PHONY: demo test lint gpu-check
@@ -19,12 +17,12 @@ lint: .venv/.dev
 	.venv/bin/mypy
 
 # Installs nothing, so it runs offline, with whichever Python has a GPU backend.
-gpu-check: PYTHON = python3
 gpu-check:
-	PYTHONPATH=$(SOURCES):$$PYTHONPATH $(PYTHON) -m hazehawk_bench.gpu_check $(ARGS)
+	PYTHONPATH=$(SOURCES):$$PYTHONPATH $(or $(PYTHON),python3) -m hazehawk_bench.gpu_check $(ARGS)
 
+# ONNX Runtime and TensorRT have no build for a Python newer than .python-version's.
 .venv/bin/python:
-	$(PYTHON) -m venv .venv
+	$(or $(PYTHON),$(shell command -v python$$(cat .python-version)),python3) -m venv .venv
 
 .venv/.base: pyproject.toml | .venv/bin/python
 	.venv/bin/pip install -q -e .
