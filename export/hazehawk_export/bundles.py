@@ -30,7 +30,6 @@ def export_bundle(
     """A bundle of these checkpoints' stages, and unless `alone` `flight`'s for the rest."""
     check_paths(out, calibration)
     stages: dict[StageName, tuple[Stage, Checkpoint]] = {}
-    shipped: dict[StageName, bytes] = {}
     for source in checkpoints:
         checkpoint = load_checkpoint(source) if isinstance(source, str) else source
         stage = _stage(checkpoint)
@@ -39,17 +38,18 @@ def export_bundle(
         if source == checkpoint.name and stage.contract == GRID:
             # Ranges go by tensors' names, which change with PyTorch, so they keep their graph.
             stage = load_bundle("flight")[stage.name]
-            shipped[stage.name] = stage.graphs["fp32"].read()
         stages[stage.name] = stage, checkpoint
     if alone and "detect" in stages:
         raise InputError("--alone is for enhancers; leave it out for a detector")
     # The enhancers take a thermal frame for haze or dusk, and cost it accuracy.
     is_grey = "detect" in stages and stages["detect"][1].greyscale
-    graphs = [(stage, shipped.get(stage.name) or _graph(c)) for stage, c in stages.values()]
+    graphs = [(stage, _graph(stage, checkpoint)) for stage, checkpoint in stages.values()]
     assemble(graphs, out, calibration, fill=not (is_grey or alone))
 
 
-def _graph(checkpoint: Checkpoint) -> bytes:
+def _graph(stage: Stage, checkpoint: Checkpoint) -> bytes:
+    if stage.graphs:
+        return stage.graphs["fp32"].read()
     model = checkpoint.model
     return (
         export_image_graph(model) if isinstance(model, Cidnet | Denoiser) else export_graph(model)
